@@ -103,9 +103,9 @@ class _Convolution(FactorExpander):
         return list(dict.fromkeys(found + [_with_whole_input(sig, strategy) for strategy in found]))
 
     def offers(
-        self, sig: Signature, mesh: Mesh, operands: ManyOptions, results: ManyOptions, must_divide: bool
+        self, sig: Signature, mesh: Mesh, options: ManyOptions, must_divide: bool, firm: int
     ) -> tuple[Sequence[Strategy], Sequence[Price]]:
-        strategies = self.strategies(sig, mesh, operands, results)
+        strategies = self.strategies(sig, mesh, options[:2], options[2:])
         if must_divide:  # a halo is dear to price, so drop the undivided strategies first
             most = max([_parts(sig, strategy) for strategy in strategies])
             strategies = [strategy for strategy in strategies if _parts(sig, strategy) == most]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from expanders.core.expander import ManyOptions, Price, Strategy
 from expanders.core.factors import FactorExpander, Rule, linear_in
-from expanders.core.options import NO_CHOICES, Choices, Options, assignments
+from expanders.core.options import NO_CHOICES, Choices, Options, assignments, uncontested_axes
 from expanders.core.registry import register
 from expanders.core.signature import Signature, require
 from expanders.core.template import Local, LocalEmitter
@@ -219,6 +219,13 @@ class _Reshape(FactorExpander):
         self, sig: Signature, mesh: Mesh, operands: ManyOptions, results: ManyOptions
     ) -> ManyOptions:
         return _propose([group[::-1] for group in _groups(sig)], results[0], sig.operands[0].rank)
+
+    def steady_axes(self, sig: Signature, options: ManyOptions) -> int:
+        before, after = options
+        for group in _groups(sig):
+            if not all(_is_free(axes, group) for axes in _flat_choices(group[0], before)):
+                return 0
+        return uncontested_axes(before.dims) & uncontested_axes(after.dims)
 
     def strategies(self, sig: Signature, mesh: Mesh, operands: ManyOptions, results: ManyOptions) -> list[Strategy]:
         if self.is_view(sig):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
 from layouts.errors import DTensorError, require_instance
-from layouts.mesh import Axes, Axis, Mesh, axes_text, group_size, merged
+from layouts.mesh import Axes, Axis, Mesh, axes_text, bits_of, group_size, merged
 from layouts.types import Shape, TensorType
 
 if TYPE_CHECKING:
@@ -37,7 +38,10 @@ class Layout:
     never take the axes in `replicated`.
     """
 
-    __slots__ = ("counts", "dims", "marks", "mesh", "open", "partial", "reduction", "replicated", "shards")
+    __slots__ = (
+        "_locals", "bits", "counts", "dims", "marks", "mesh", "open", "partial", "partial_bits", "reduction",
+        "replicated", "shards",
+    )  # fmt: skip
 
     mesh: Mesh
     dims: tuple[Axes, ...]
@@ -47,6 +51,9 @@ class Layout:
     replicated: Axes
     counts: tuple[int, ...]  # blocks along each dimension
     shards: int
+    bits: int  # the `bit` of each axis that splits a dimension
+    partial_bits: int
+    _locals: dict[TensorType, TensorType]
     marks: tuple[bool, int | None] | None  # see `marked`
 
     def __new__(
@@ -145,7 +152,10 @@ class Layout:
         return tuple([-(-size // count) for size, count in zip(shape, self.counts, strict=True)])
 
     def local_type(self, whole: TensorType) -> TensorType:
-        return whole if self.shards == 1 else type(whole)(self.local_shape(whole.shape), whole.dtype)
+        local = self._locals.get(whole) if self.bits else whole
+        if local is None:
+            local = self._locals[whole] = type(whole)(self.local_shape(whole.shape), whole.dtype)
+        return local
 
     def divides(self, shape: Sequence[int]) -> bool:
         return not any(size % count for size, count in zip(shape, self.counts, strict=True))
@@ -189,7 +199,8 @@ def _create(
     self.mesh, self.dims, self.open, self.replicated, self.marks = mesh, dims, opened, replicated, None
     self.partial, self.reduction = partial, reduction if partial else ""
     self.counts = tuple(map(group_size, dims))
-    self.shards = group_size(sum(dims, ()))
+    self.shards, self.bits, self.partial_bits = math.prod(self.counts), bits_of(sum(dims, ())), bits_of(partial)
+    self._locals = {}
     return self
 
 

@@ -219,6 +219,14 @@ def group_size(axes: Iterable[Axis]) -> int:
     return size
 
 
+def bits_of(axes: Axes) -> int:
+    """The mesh axes of which `axes` use some part, as a set of bits."""
+    bits = 0
+    for axis in axes:
+        bits |= axis.bit
+    return bits
+
+
 def index_in(axes: Axes, position: int) -> int:
     """The index of the device at `position` in its group over `axes`, major axis first."""
     index = 0

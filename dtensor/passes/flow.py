@@ -6,6 +6,7 @@ values all share one layout.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from dtensor.ir.aliases import is_handle
@@ -13,8 +14,9 @@ from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Block, Cluster, Op, Value
 from dtensor.passes.variables import tie_variables
 from expanders.control import RegionOp, needs_regions
+from expanders.core.emitter import type_of
 from expanders.core.same_layout import SameLayout
-from expanders.core.signature import Signature, signature
+from expanders.core.signature import Signature, Types, signature
 from layouts import DTensorError, Layout, Mesh
 
 TIE = SameLayout("tie", needs_regions)
@@ -56,6 +58,11 @@ def only_slices(sig: Signature, trips: float) -> bool:
     if not is_thick and sum([n > 1 for n in part.shape]) > 1:
         return True
     return trips * part.size < 2 * whole.size and not (is_thick and part.size * FEW_BLOCKS >= whole.size)
+
+
+@functools.cache
+def tie_signature(operands: Types, results: Types, layout: Layout | None, may_be_partial: bool) -> Signature:
+    return signature(TIE, operands, {"layout": layout, "may_be_partial": may_be_partial}, results)
 
 
 class Node:
@@ -157,8 +164,7 @@ class Flow:
         may_be_partial: bool = False,
     ) -> Node:
         operands, slots = [x for x, _ in takes], [slot for _, slot in takes]
-        attrs = {"layout": layout, "may_be_partial": may_be_partial}
-        sig = signature(TIE, tuple([x.type for x in operands]), attrs, tuple([x.type for x in gives]))
+        sig = tie_signature(tuple(map(type_of, operands)), tuple(map(type_of, gives)), layout, may_be_partial)
         mesh = layout.mesh if layout else self.meshes.get((gives or operands)[0], self.mesh)
         self.nodes.append(Node(sig, operands, gives, mesh, scope, None, slots))
         return self.nodes[-1]

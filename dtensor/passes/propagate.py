@@ -96,9 +96,9 @@ def settle(
     graph: Graph, flow: Flow, model: CostModel, variants: Mapping[str, str], seeds: Mapping[Value, Options]
 ) -> tuple[Plan, Problem]:
     """The cheapest plan for a simplified graph, and the problem that it solves."""
-    anchors = find_anchors(flow) if model.must_divide else {}
-    candidates = find_candidates(flow, spread(flow, seeds, anchors), anchors, model, variants)
-    problem = Problem(flow, candidates, model)
+    settled, nodes = find_anchors(flow) if model.must_divide else ({}, flow.nodes)
+    candidates = find_candidates(nodes, spread(nodes, seeds), model, variants) | settled
+    problem = Problem(flow, nodes, candidates, model)
     return Plan(graph, flow, model, candidates, problem.solve()), problem
 
 

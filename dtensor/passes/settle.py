@@ -7,6 +7,7 @@ those that its users want. A user takes it from the cheapest layout made so far,
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -16,13 +17,12 @@ import numpy as np
 
 from dtensor.ir.ops import Value
 from dtensor.passes.beliefs import Factor
-from dtensor.passes.candidates import Candidates, Column, column
+from dtensor.passes.columns import Candidates, Column, column, through_view
 from dtensor.passes.costs import CostModel
 from dtensor.passes.flow import Flow, Node, Scope, only_slices
 from dtensor.passes.solver import minimise
 from dtensor.passes.symmetry import fold
-from expanders.core.expander import Strategy, view_strategy
-from expanders.core.signature import Signature
+from expanders.core.expander import Strategy
 from layouts import Array, TensorType
 
 MAX_SHARED_TABLE = 4096
@@ -40,41 +40,50 @@ class Weight(NamedTuple):
     growing: float  # a further factor for such a move
 
 
-@functools.cache
-def _through_view(sig: Signature, wanted: Column) -> Column:
-    sources = [view_strategy(sig, layout).operands[0] for layout in wanted.distinct]
-    return column(tuple([sources[i] for i in wanted.index]))
+ONCE = Weight(1, 1)
 
 
 class Problem:
-    """The cost of a plan as a sum of tables over small variables."""
+    """The cost of a plan as a sum of tables over small variables. `nodes` are those that are contested."""
 
-    def __init__(self, flow: Flow, candidates: Mapping[Node, Candidates], model: CostModel) -> None:
-        self.flow, self.candidates, self.model = flow, candidates, model
+    def __init__(
+        self, flow: Flow, nodes: Sequence[Node], candidates: Mapping[Node, Candidates], model: CostModel
+    ) -> None:
+        self.flow, self.model = flow, model
         self.sizes: list[int] = []
         self.factors: list[Factor] = []
-        self.variables: dict[Node, int] = {}
+        self._offered = candidates
+        self._choices: dict[Node, tuple[int, Candidates]] = {}
         self._made: dict[Value, End] = {}
-        self._uses: dict[tuple[Value, Scope, float], list[End]] = {}
-        self._tables: dict[object, Array | None] = {}
-        self._views = {node.results[0]: node for node in flow.nodes if node.is_view}
-        self._use_counts = Counter([x for node in flow.nodes for x in node.operands])
-        for node in flow.nodes:
-            if not node.is_view:
-                self._add_node(node, candidates[node])
-        for (value, scope, growing), uses in self._uses.items():
-            self._add_moves(value.type, self._made[value], uses, Weight(scope.weight, growing))
+        self._uses: dict[Value, list[End]] = {}  # at the top level
+        self._inner_uses: dict[tuple[Value, Scope, float], list[End]] = {}
+        self._links: dict[Value, Node] = {}  # from a value to an elementwise op on it alone
+        self._own: dict[int, tuple[Candidates, float, float]] = {}  # of each variable, as `_own_costs` takes them
+        self._tables: dict[object, Array] = {}
+        self._views = {node.results[0]: node for node in nodes if node.is_view}
+        self._use_counts = Counter(itertools.chain.from_iterable([node.operands for node in nodes]))
+        self._add_nodes(nodes)
+        for variable, own in self._own.items():
+            self.factors.append(((variable,), _own_costs(*own)))
+        for x, uses in self._uses.items():
+            self._add_moves(x.type, self._made[x], uses, ONCE)
+        for (x, scope, growing), uses in self._inner_uses.items():
+            self._add_moves(x.type, self._made[x], uses, Weight(scope.weight, growing))
 
     def solve(self, held: Collection[Value] = (), rent: float = 0) -> dict[Node, Strategy]:
         """The cheapest strategy for each node, when each local byte of the values in `held` costs `rent`."""
         factors = self.factors + self._rents(held, rent)
         if len(self.sizes) <= MAX_UNFOLDED:
-            choices = minimise(self.sizes, factors)
+            picks = minimise(self.sizes, factors)
         else:
             classes, sizes, factors = fold(self.sizes, factors)
-            choices = np.array(minimise(sizes, factors))[classes].tolist()
-        choices.append(0)  # at FIXED
-        return {node: self.candidates[node].strategies[choices[variable]] for node, variable in self.variables.items()}
+            picks = np.array(minimise(sizes, factors))[classes].tolist()
+        picks.append(0)  # at FIXED
+        offered = self._offered
+        choices = {node: offered[node].strategies[0] for node in self.flow.nodes if not node.is_view}
+        for node, (variable, candidates) in self._choices.items():
+            choices[node] = candidates.strategies[picks[variable]]
+        return choices
 
     def _rents(self, held: Collection[Value], rent: float) -> list[Factor]:
         table = functools.cache(lambda nbytes, made: np.array([rent * nbytes / x.shards for x in made.layouts]))
@@ -85,97 +94,109 @@ class Problem:
         self.sizes.append(size)
         return len(self.sizes) - 1
 
-    def _add_node(self, node: Node, candidates: Candidates) -> None:
-        variable, follows = FIXED, None
-        if len(candidates.strategies) > 1:
-            follows = self._chain_link(node, candidates) if node.sig.expander.is_elementwise else None
-            variable = self._made[follows][0] if follows else self._variable(len(candidates.strategies))
-            weight = node.scope.weight
-            self.factors.append(((variable,), candidates.costs if weight == 1 else self._scaled(candidates, weight)))
-        self.variables[node] = variable
-        for x, layouts in zip(node.results, candidates.results, strict=True):
-            self._made[x] = (variable if len(layouts.distinct) > 1 else FIXED, layouts)
-        flow, views = self.flow, self._views
-        for i, x in enumerate(node.operands):
-            if x is follows:
+    def _add_nodes(self, nodes: Sequence[Node]) -> None:
+        """Users come before producers, so that each node knows what is wanted of it."""
+        offered, root, views, made, uses = self._offered, self.flow.root, self._views, self._made, self._uses
+        for node in reversed(nodes):
+            if node.is_view:
                 continue
-            wanted = candidates.operands[i]
-            made = self._made.get(x)
-            if made and made[1].distinct == wanted.distinct and len(wanted.distinct) == 1:
-                continue  # the value is always in the layout that this use wants
-            while (view := views.get(x)) and view.operands:
-                x, wanted = view.operands[0], _through_view(view.sig, wanted)
-            if view:
-                continue
-            scope = node.scope if node.op else flow.scopes[node.slots[i][0]]
-            growing = 1.0
-            if scope is not flow.root:
-                home, inner = flow.homes.get(x, flow.root), scope
-                scope = scope.hoisted_to(home)
-                if i == 0 and only_slices(node.sig, inner.weight / scope.weight):
-                    growing = inner.weight / scope.weight
-                while scope is not home and not scope.is_loop and scope.parent:
-                    scope = scope.parent  # a branch reuses the copies made before it, and only one branch runs
-            end = (variable if len(wanted.distinct) > 1 else FIXED, wanted)
-            uses = self._uses.get((x, scope, growing))
-            if uses is None:
-                self._uses[x, scope, growing] = [end]
-            elif end != uses[-1]:
-                uses.append(end)
+            candidates, variable = offered[node], FIXED
+            if len(candidates.strategies) > 1:
+                variable = self._add_choice(node, candidates)
+                self._choices[node] = (variable, candidates)
+            takes, gives = candidates.columns()
+            for x, layouts in zip(node.results, gives):  # noqa: B905
+                made[x] = (variable if layouts.varies else FIXED, layouts)
+            is_at_top = node.scope is root and (node.op or not self.flow.homes)
+            for i, x in enumerate(node.operands):
+                layouts = takes[i]
+                while (view := views.get(x)) and view.operands:
+                    x, layouts = view.operands[0], through_view(view.sig, layouts)
+                if view:
+                    continue
+                end = (variable if layouts.varies else FIXED, layouts)
+                ends = uses.setdefault(x, []) if is_at_top else self._uses_near(node, i, x)
+                if end not in ends[-1:]:
+                    ends.append(end)
 
-    def _scaled(self, candidates: Candidates, weight: float) -> Array:
-        """One table for all equal nodes, since tables are told apart by identity."""
-        table = self._tables.get((candidates, weight))
-        if table is None:
-            table = self._tables[candidates, weight] = candidates.costs * weight
-        return table
+    def _uses_near(self, node: Node, index: int, x: Value) -> list[End]:
+        """The uses of `x` that can share copies with this operand of `node`."""
+        flow, growing = self.flow, 1.0
+        scope = node.scope if node.op else flow.scopes[node.slots[index][0]]
+        if scope is not flow.root:
+            home, inner = flow.homes.get(x, flow.root), scope
+            scope = scope.hoisted_to(home)
+            if index == 0 and only_slices(node.sig, inner.weight / scope.weight):
+                growing = inner.weight / scope.weight
+            while scope is not home and not scope.is_loop and scope.parent:
+                scope = scope.parent  # a branch reuses the copies made before it, and only one branch runs
+        if scope is flow.root and growing == 1:
+            return self._uses.setdefault(x, [])
+        return self._inner_uses.setdefault((x, scope, growing), [])
 
-    def _chain_link(self, node: Node, candidates: Candidates) -> Value | None:
-        """The operand whose producer's choice this elementwise op can share: moving after it is never dearer."""
-        link = None
-        for x, wanted in zip(node.operands, candidates.operands, strict=True):
-            if x.type.rank:
-                made = self._made.get(x)
-                if not made or made[1] is not wanted or made[0] == FIXED or (link and x is not link):
-                    return None
-                link = x
-        if (
-            link
-            and self._use_counts[link] == node.operands.count(link)
-            and link.type.nbytes >= node.sig.results[0].nbytes
-        ):
-            return link if self.flow.homes.get(link, self.flow.root) is node.scope else None
-        return None
+    def _add_choice(self, node: Node, candidates: Candidates) -> int:
+        """A variable for the node. It is that of the next op if the two make a chain."""
+        sig, weight = node.sig, node.scope.weight
+        local_bytes = (sig.results or sig.operands)[-1].nbytes * self.model.per_local_byte * weight
+        variable = self._chained(node, candidates)
+        if variable == FIXED:
+            variable = self._variable(len(candidates.strategies))
+        else:
+            local_bytes += self._own[variable][2]
+        self._own[variable] = (candidates, weight, local_bytes)
+        if sig.expander.is_elementwise:
+            arrays = {x for x in node.operands if x.type.rank}
+            if len(arrays) == 1 and (x := arrays.pop()).type.nbytes >= sig.results[0].nbytes:
+                self._links[x] = node
+        return variable
+
+    def _chained(self, node: Node, candidates: Candidates) -> int:
+        """The variable of the node's only user, if that is elementwise: moving after it is never dearer."""
+        user = self._links.get(x := node.results[0]) if len(node.results) == 1 and node.op else None
+        if user is None or user.scope is not node.scope or self._use_counts[x] != user.operands.count(x):
+            return FIXED
+        variable, theirs = self._choices[user]
+        made = candidates.columns()[1][0]
+        if any(y is x and wanted is not made for y, wanted in zip(user.operands, theirs.columns()[0])):  # noqa: B905
+            return FIXED
+        self._uses.pop(x, None) or self._inner_uses.pop((x, node.scope, 1), None)
+        return variable
 
     def _add_moves(self, whole: TensorType, made: End, uses: list[End], weight: Weight) -> None:
-        ends = [made, *uses]
-        scope = sorted({variable for variable, _ in ends if variable != FIXED})
+        if len(uses) == 1:
+            source, target = made[0], uses[0][0]
+            if source != FIXED or target != FIXED:
+                self._add_table(whole, [made, uses[0]], weight)
+            return
+        if made[0] == FIXED:  # a use that always gets the value as it is made needs no copy
+            uses = [end for end in uses if end[1].distinct != made[1].distinct]
+        ends = [made, *reversed(uses)]
+        scope = {variable for variable, _ in ends} - {FIXED}
         if not scope:
             return
         if len(uses) == 1 or (len(uses) <= 8 and math.prod([self.sizes[v] for v in scope]) <= MAX_SHARED_TABLE):
-            self._add_table(whole, ends, scope, weight)
+            self._add_table(whole, ends, weight)
             return
         # Too many users for one table: they share through one layout, which is a variable of its own.
         layouts = column(tuple(dict.fromkeys([x for _, wanted in ends for x in wanted.distinct])))
-        if len(layouts.distinct) > 1:
+        if layouts.varies:
             hub = (self._variable(len(layouts.distinct)), layouts)
-            self._add_moves(whole, made, [hub], weight)
+            self._add_table(whole, [made, hub], weight)
             for use in uses:
                 ends = [made, hub, use] if made[0] == FIXED else [hub, use]
-                self._add_table(whole, ends, sorted({v for v, _ in ends if v != FIXED}), weight, paid=len(ends) - 1)
+                self._add_table(whole, ends, weight, paid=len(ends) - 1)
 
-    def _add_table(self, whole: TensorType, ends: list[End], scope: list[int], weight: Weight, paid: int = 1) -> None:
+    def _add_table(self, whole: TensorType, ends: list[End], weight: Weight, paid: int = 1) -> None:
         """The first `paid` ends are there already; each of the others comes from the cheapest before it."""
-        if not scope:
-            return
-        axes = tuple([(FIXED if variable == FIXED else scope.index(variable), layouts) for variable, layouts in ends])
-        key = (whole, axes, weight, paid)
-        if key not in self._tables:
-            self._tables[key] = self._table(whole, axes, len(scope), weight, paid)
-        if (table := self._tables[key]) is not None:
-            self.factors.append((tuple(scope), table))
+        axes = {FIXED: FIXED}
+        placed = tuple([(axes.setdefault(variable, len(axes) - 1), layouts) for variable, layouts in ends])
+        key = (whole, placed, weight, paid)
+        table = self._tables.get(key)
+        if table is None:
+            table = self._tables[key] = self._table(whole, placed, len(axes) - 1, weight, paid)
+        self.factors.append((tuple(axes)[1:], table))
 
-    def _table(self, whole: TensorType, ends: Sequence[End], rank: int, weight: Weight, paid: int) -> Array | None:
+    def _table(self, whole: TensorType, ends: Sequence[End], rank: int, weight: Weight, paid: int) -> Array:
         indices = [_index(axis, rank, layouts) for axis, layouts in ends]
         total: Array | None = None
         for i in range(paid, len(ends)):
@@ -198,6 +219,15 @@ class Problem:
                 ] *= growing
             self._tables[key] = prices
         return prices
+
+
+@functools.cache
+def _own_costs(candidates: Candidates, weight: float, local_bytes: float) -> Array:
+    """What a node's strategies cost, and the share of its last result, or else its operand, that a device holds."""
+    takes, gives = candidates.columns()
+    layouts = (gives[-1] if gives else takes[0]).layouts
+    costs = candidates.costs or [0] * len(layouts)
+    return np.array([cost * weight + local_bytes / layout.shards for cost, layout in zip(costs, layouts, strict=True)])
 
 
 @functools.cache

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -34,6 +35,7 @@ class Operand:
 
 
 V = TypeVar("V", bound=Operand)
+type_of: Callable[[Operand], TensorType] = operator.attrgetter("type")
 
 
 class Emitter(abc.ABC, Generic[V]):
@@ -45,7 +47,7 @@ class Emitter(abc.ABC, Generic[V]):
 
     def ops(self, kind: str, /, *operands: V, **attrs: Any) -> Sequence[V]:
         """An op with any number of results."""
-        return self.add(signature(kind, tuple([x.type for x in operands]), attrs), operands)
+        return self.add(signature(kind, tuple(map(type_of, operands)), attrs), operands)
 
     def op(self, kind: str, /, *operands: V, **attrs: Any) -> V:
         """An op with one result."""

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from expanders.core.options import Options
+from expanders.core.options import Options, join
 from expanders.core.signature import Signature
 from expanders.core.template import Local, LocalEmitter, Template, Traffic, record
 from layouts import Layout, Mesh, TensorType
@@ -20,6 +20,13 @@ class Strategy(NamedTuple):
     operands: tuple[Layout, ...]
     results: tuple[Layout, ...]
     variant: str = ""
+
+    def busy_axes(self) -> int:
+        """The bits of the axes that split some tensor, or that one is partial over."""
+        bits = 0
+        for layout in self.operands + self.results:
+            bits |= layout.bits | layout.partial_bits
+        return bits
 
 
 class Price(NamedTuple):
@@ -74,12 +81,27 @@ class Expander:
         """What the results, and the other operands, propose for each operand."""
         return operands
 
+    def settled_options(self, sig: Signature, mesh: Mesh, options: ManyOptions) -> ManyOptions:
+        """The options of the operands and results, once the backward and forward rules have nothing to add."""
+        count = len(sig.operands)
+        while True:
+            operands, results = options[:count], options[count:]
+            operands = tuple(map(join, operands, self.compute_layout_backward(sig, mesh, operands, results)))
+            results = tuple(map(join, results, self.compute_layout_forward(sig, mesh, operands)))
+            if operands + results == options:
+                return options
+            options = operands + results
+
     def detours(self, sig: Signature, mesh: Mesh, options: ManyOptions) -> ManyOptions:
         """The operands' and results' options, with those that no annotation asks for but that may send less.
 
         They spread as the others do, but no contraction has to be divided by them.
         """
         return options
+
+    def steady_axes(self, sig: Signature, options: ManyOptions) -> int:
+        """The bits of the proposed axes that have just one place in the op, where they cost it nothing."""
+        return 0
 
     def strategies(self, sig: Signature, mesh: Mesh, operands: ManyOptions, results: ManyOptions) -> list[Strategy]:
         """The strategies worth weighing, in a fixed order; at least one."""
@@ -102,10 +124,16 @@ class Expander:
         return None
 
     def offers(
-        self, sig: Signature, mesh: Mesh, operands: ManyOptions, results: ManyOptions, must_divide: bool
+        self, sig: Signature, mesh: Mesh, options: ManyOptions, must_divide: bool, firm: int
     ) -> tuple[Sequence[Strategy], Sequence[Price]]:
-        """The strategies, and their prices unless all are equal. With `must_divide`, undivided ones may be left out."""
-        strategies = self.strategies(sig, mesh, operands, results)
+        """The strategies, and their prices unless all are equal.
+
+        Those that leave one of the `firm` axes idle may be left out, and with `must_divide` the undivided ones.
+        """
+        count = len(sig.operands)
+        strategies = self.strategies(sig, mesh, options[:count], options[count:])
+        if firm:
+            strategies = [strategy for strategy in strategies if not firm & ~strategy.busy_axes()] or strategies
         return strategies, [self.price(sig, strategy) for strategy in strategies] if len(strategies) > 1 else ()
 
     def carriers(self, sig: Signature) -> Sequence[tuple[int, ...]]:

@@ -10,12 +10,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from expanders.core.expander import Expander, ManyOptions, Price, Strategy
-from expanders.core.options import NO_CHOICES, Choices, Options, assignments
+from expanders.core.options import NO_CHOICES, Choices, Options, assignments, proposed_bits, uncontested_axes
 from expanders.core.signature import Signature, signature
 from expanders.core.template import Local, LocalEmitter
 from layouts import Axes, Layout, Mesh, Shape, group_size
-from layouts.mesh import disjoint, merged
+from layouts.mesh import bits_of, disjoint, merged
 from layouts.shards import identity
+
+FAR = 16
 
 Factors = tuple[int | None, ...]
 Linearity = tuple[tuple[str, tuple[int, ...]], ...]
@@ -81,6 +83,11 @@ class FactorExpander(Expander):
         rule = self.rule_of(sig)
         return _propose(mesh, rule.operands + rule.results, operands + results, rule.operands)
 
+    def settled_options(self, sig: Signature, mesh: Mesh, options: ManyOptions) -> ManyOptions:
+        if type(self) is not FactorExpander:
+            return super().settled_options(sig, mesh, options)
+        return _settled(self.rule_of(sig), mesh, options)
+
     def detours(self, sig: Signature, mesh: Mesh, options: ManyOptions) -> ManyOptions:
         """Where two dimensions of a result compete for an axis, the later one may take the idle axes instead."""
         rule = self.rule_of(sig)
@@ -100,15 +107,23 @@ class FactorExpander(Expander):
     def strategies(self, sig: Signature, mesh: Mesh, operands: ManyOptions, results: ManyOptions) -> list[Strategy]:
         return list(_strategies(self.rule_of(sig), mesh, operands + results))
 
+    def steady_axes(self, sig: Signature, options: ManyOptions) -> int:
+        if self.may_run_whole:
+            return 0
+        rule = self.rule_of(sig)
+        # An operand may be cheaper to gather than the result is to reduce, unless it is far larger.
+        may_reduce = not rule.reduction or bool(self.flops) or sig.operands[0].size >= FAR * sig.results[0].size
+        return _steady(rule, options, may_reduce)
+
     def offers(
-        self, sig: Signature, mesh: Mesh, operands: ManyOptions, results: ManyOptions, must_divide: bool
+        self, sig: Signature, mesh: Mesh, options: ManyOptions, must_divide: bool, firm: int
     ) -> tuple[Sequence[Strategy], Sequence[Price]]:
         rule = self.rule_of(sig)
         if type(self) is not FactorExpander or rule.moves or (self.flops and not must_divide):
-            return super().offers(sig, mesh, operands, results, must_divide)
+            return super().offers(sig, mesh, options, must_divide, firm)
         sizes = self._factor_sizes(sig) if self.flops else {}
         limits = tuple([sizes.get(f) or 1 for f in range(1 + max([f or 0 for f in sizes]))]) if sizes else ()
-        return _strategies(rule, mesh, operands + results, limits), ()
+        return _strategies(rule, mesh, options, limits, firm), ()
 
     def carriers(self, sig: Signature) -> Sequence[tuple[int, ...]]:
         return [carriers for _, carriers in self.rule_of(sig).linear]
@@ -200,7 +215,27 @@ def _propose(mesh: Mesh, known: tuple[Factors, ...], options: ManyOptions, asked
 
 
 @functools.cache
-def _strategies(rule: Rule, mesh: Mesh, options: ManyOptions, sizes: Shape = ()) -> tuple[Strategy, ...]:
+def _settled(rule: Rule, mesh: Mesh, options: ManyOptions) -> ManyOptions:
+    """Both rules in one step: every dimension gets all the choices of its factor."""
+    tensors = rule.operands + rule.results
+    choices = _factor_choices(tensors, options).get
+    return tuple([Options.of(mesh, map(choices, factors, x.dims)) for factors, x in zip(tensors, options)])  # noqa: B905
+
+
+@functools.cache
+def _steady(rule: Rule, options: ManyOptions, may_reduce: bool) -> int:
+    tensors, dear = rule.operands + rule.results, rule.moves if may_reduce else rule.moves | reduced_factors(rule)
+    among = -1
+    for factors, x in zip(tensors, options, strict=True):
+        if None in factors or dear:
+            for factor, proposed in zip(factors, x.dims, strict=True):
+                if proposed and (factor is None or factor in dear):
+                    among &= ~proposed_bits(proposed)
+    return uncontested_axes(_factor_choices(tensors, options).values(), among)
+
+
+@functools.cache
+def _strategies(rule: Rule, mesh: Mesh, options: ManyOptions, sizes: Shape = (), firm: int = 0) -> tuple[Strategy, ...]:
     """With each factor's size in `sizes`, only the strategies that divide the work furthest."""
     tensors, count = rule.operands + rule.results, len(rule.operands)
     choices = _factor_choices(tensors, options)
@@ -231,14 +266,19 @@ def _strategies(rule: Rule, mesh: Mesh, options: ManyOptions, sizes: Shape = ())
         found.append(Strategy(tuple(layouts[:count]), tuple(layouts[count:])))
 
     for assignment in found_assignments:
+        idle = firm and firm & ~bits_of(sum(assignment, ()))
+        if idle and not any(not idle & ~arriving.partial_bits for _, arriving, _ in arrivals):
+            continue
         axes_at = (*assignment, ()).__getitem__
         layouts = [Layout.of(mesh, tuple(map(axes_at, pick))) for pick in picks]
         summed: Axes = sum(map(axes_at, summing), ()) if summing else ()
-        add(layouts.copy(), summed, rule.reduction)
+        if not idle:
+            add(layouts.copy(), summed, rule.reduction)
         for i, arriving, carriers in arrivals:
             passed, reduction = arriving.partial, arriving.reduction
             if (
                 arriving.dims == layouts[i].dims
+                and not idle & ~arriving.partial_bits
                 and (not summed or reduction == rule.reduction)
                 and disjoint(passed, sum(assignment, ()))
             ):

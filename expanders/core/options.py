@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from layouts import Axes, Layout, Mesh, group_size
-from layouts.mesh import disjoint
+from layouts.mesh import bits_of, disjoint
 
 Choices = frozenset[Axes]
 NO_CHOICES: Choices = frozenset()
@@ -19,10 +19,14 @@ class Options:
     `pending` holds the partial layouts in which the value's producer can deliver it. Interned.
     """
 
-    __slots__ = ("dims", "mesh", "pending")
+    __slots__ = ("bits", "dims", "mesh", "pending")
 
     def __init__(self, mesh: Mesh, dims: tuple[Choices, ...], pending: tuple[Layout, ...]) -> None:
         self.mesh, self.dims, self.pending = mesh, dims, pending
+        self.bits = 0  # of every axis that is proposed
+        for choices in dims:
+            if choices:
+                self.bits |= proposed_bits(choices)
 
     @staticmethod
     def of(mesh: Mesh, dims: Iterable[Choices], pending: tuple[Layout, ...] = ()) -> Options:
@@ -52,6 +56,33 @@ _intern = functools.cache(Options)
 @functools.cache
 def join(a: Options, b: Options) -> Options:
     return Options.of(a.mesh, map(frozenset.union, a.dims, b.dims))
+
+
+@functools.cache
+def proposed_bits(choices: Choices) -> int:
+    return bits_of(sum(choices, ()))
+
+
+def uncontested_axes(slots: Iterable[Choices], among: int = -1) -> int:
+    """The bits of the axes `among` some that only one slot has, at the head of all its choices."""
+    seen = found = 0
+    slots = [slot for slot in slots if slot]
+    for slot in slots:
+        bits = proposed_bits(slot)
+        among, seen = among & ~(seen & bits), seen | bits
+    for slot in slots:
+        found |= _common_head(slot, among)
+    return found
+
+
+@functools.cache
+def _common_head(choices: Choices, among: int) -> int:
+    bits = 0
+    for axis, *others in zip(*choices, strict=False):
+        if not axis.bit & among or others.count(axis) < len(others):
+            break
+        bits |= axis.bit
+    return bits
 
 
 @functools.cache

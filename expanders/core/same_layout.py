@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from expanders.core.expander import Expander, ManyOptions, Price, Strategy
-from expanders.core.options import NO_CHOICES, Options, assignments, join
+from expanders.core.options import NO_CHOICES, Options, assignments, join, uncontested_axes
 from expanders.core.signature import Signature
 from expanders.core.template import Local, LocalEmitter
 from layouts import Layout, Mesh
@@ -29,6 +29,12 @@ class SameLayout(Expander):
         self, sig: Signature, mesh: Mesh, operands: ManyOptions, results: ManyOptions
     ) -> ManyOptions:
         return (_allowed(sig, mesh, operands + results),) * len(operands)
+
+    def steady_axes(self, sig: Signature, options: ManyOptions) -> int:
+        fixed: Layout | None = sig.attrs.get("layout")
+        if not fixed or fixed.open:
+            return 0
+        return uncontested_axes(functools.reduce(join, options, Options.exactly(fixed)).dims, fixed.bits)
 
     def strategies(self, sig: Signature, mesh: Mesh, operands: ManyOptions, results: ManyOptions) -> list[Strategy]:
         fixed: Layout | None = sig.attrs.get("layout")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import weakref
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from expanders.core.registry import lookup
+from expanders.core.registry import EXPANDERS, lookup
 from layouts import Array, DTensorError, TensorType
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class Signature:
         return describe(self.kind, self.operands, self.attrs)
 
 
-_interned: weakref.WeakValueDictionary[object, Signature] = weakref.WeakValueDictionary()
+_interned: dict[object, weakref.ref[Signature]] = {}
 
 
 def signature(
@@ -67,13 +68,28 @@ def signature(
     The op's shape rule gives the result types and checks the rest. Pass `results` only where it cannot:
     for ops with regions, unknown ops and `?` dimensions, or where they are known to be right.
     """
-    expander = lookup(kind) if isinstance(kind, str) else kind
-    key = (expander, operands, frozenset(attrs.items()))
-    known = _interned.get(key if results is None else (key, results))
-    if known is not None:
-        return known
-    if results is not None:
-        return _interned.setdefault((key, results), Signature(expander, attrs, operands, results))
+    expander = (EXPANDERS.get(kind) or lookup(kind)) if isinstance(kind, str) else kind
+    frozen = frozenset(attrs.items()) if attrs else None
+    key = (expander, operands, frozen, results)
+    ref = _interned.get(key)
+    if ref and (sig := ref()):
+        return sig
+    if results is None:
+        results = _infer(expander, operands, attrs)
+        ref = _interned.get(full_key := (expander, operands, frozen, results))
+        if not (ref and (sig := ref())):
+            sig = Signature(expander, attrs, operands, results)
+            _interned[full_key] = weakref.ref(sig, functools.partial(_forget, full_key))
+    else:
+        sig = Signature(expander, attrs, operands, results)
+    _interned[key] = weakref.ref(sig, functools.partial(_forget, key))
+    return sig
+
+
+_forget = _interned.pop
+
+
+def _infer(expander: Expander, operands: Types, attrs: Mapping[str, Any]) -> Types:
     try:
         inferred = expander.infer(*operands, **attrs)
     except DTensorError as error:
@@ -83,8 +99,7 @@ def signature(
             f"{describe(expander.kind, operands, attrs)} is malformed ({error})",
             "Check the number of its operands, and its attributes.",
         ) from error
-    types = (inferred,) if isinstance(inferred, TensorType) else tuple(inferred)
-    return _interned.setdefault(key, signature(expander, operands, attrs, types))
+    return (inferred,) if isinstance(inferred, TensorType) else tuple(inferred)
 
 
 def describe(kind: str, operands: Types, attrs: Mapping[str, Any]) -> str:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
 
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Cluster, Op, Value
+from dtensor.ir.ops import Block, Cluster, Op, Value, operands_of, results_of
 from dtensor.passes.candidates import Candidates
 from dtensor.passes.costs import CostModel
 from dtensor.passes.flow import Flow, Node
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from dtensor.program import Program
     from dtensor.report.origins import Origins
     from dtensor.report.why import Explanation
+
+_slots_of = attrgetter("slots")
 
 
 class Plan:
@@ -52,12 +56,11 @@ class Plan:
             bind_variables(self)
 
     def _adopt(self, choices: Mapping[Node, Strategy]) -> None:
-        for node, strategy in choices.items():
-            self.made.update(zip(node.results, strategy.results, strict=True))
-            if node.op:
-                self.strategies[node.op] = strategy
-            else:
-                self.wanted.update(zip(node.slots, strategy.operands, strict=True))
+        joined, ties = itertools.chain.from_iterable, list(filter(_slots_of, choices))
+        self.made.update(zip(joined(map(results_of, choices)), joined(map(results_of, choices.values())), strict=True))
+        self.strategies.update(filter(itemgetter(0), zip(map(attrgetter("op"), choices), choices.values(), strict=True)))
+        wanted = joined(map(operands_of, map(choices.__getitem__, ties)))
+        self.wanted.update(zip(joined(map(_slots_of, ties)), wanted, strict=True))
 
     def choose(self, node: Node, strategy: Strategy) -> None:
         """Overrule one decision, while the plan is being made."""

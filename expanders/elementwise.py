@@ -28,18 +28,21 @@ def _common_shape(*operands: TensorType) -> Shape:
 
 
 def _same_type(*operands: TensorType) -> TensorType:
+    if operands.count(operands[0]) == len(operands):
+        return operands[0]
     require(len({x.dtype for x in operands}) == 1, "the operands differ in dtype", "Convert them to one dtype.")
     return TensorType(_common_shape(*operands), operands[0].dtype)
 
 
 def _takes(count: int, kinds: str, result: Callable[[DType], DType] | None = None) -> Infer:
     """The shape rule for `count` operands of one dtype, whose kind is among `kinds`."""
-    names = " or ".join(_KIND_NAMES[kind] for kind in kinds)
+    wrong_count = f"it takes {count} operand{'s' * (count > 1)}"
+    wrong_kind = f"it takes {' or '.join(_KIND_NAMES[kind] for kind in kinds)} elements"
 
     def infer(*operands: TensorType) -> TensorType:
-        require(len(operands) == count, f"it takes {count} operand{'s' * (count > 1)}")
+        require(len(operands) == count, wrong_count)
         common = _same_type(*operands)
-        require(kind_of(common.dtype) in kinds, f"it takes {names} elements", "Convert the operands first.")
+        require(kind_of(common.dtype) in kinds, wrong_kind, "Convert the operands first.")
         return common.with_dtype(result(common.dtype)) if result else common
 
     return infer

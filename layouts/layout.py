@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
@@ -158,7 +159,7 @@ class Layout:
         return local
 
     def divides(self, shape: Sequence[int]) -> bool:
-        return not any(size % count for size, count in zip(shape, self.counts, strict=True))
+        return not any(map(operator.mod, shape, self.counts))
 
     def picture(self, shape: Sequence[int] | None = None) -> Picture:
         """Which device holds which block: to print, or to show in a notebook."""

@@ -65,10 +65,10 @@ class TensorType:
 
     def __new__(cls, shape: Iterable[int | None], dtype: DTypeLike = "float32") -> Self:
         try:
-            known: Self = cls._interned[cls, shape, dtype]
-        except (KeyError, TypeError):
-            return cls._create(shape, dtype)
-        return known
+            known: Self | None = cls._interned.get((cls, shape, dtype))
+        except TypeError:
+            known = None
+        return known or cls._create(shape, dtype)
 
     @classmethod
     def _create(cls, shape: Iterable[int | None], dtype: DTypeLike) -> Self:
@@ -76,7 +76,7 @@ class TensorType:
             sizes = tuple([DYNAMIC if n is None else operator.index(n) for n in shape])
         except TypeError:
             raise DTensorError(f"{shape!r} is not a shape", "Give a sequence of whole numbers.") from None
-        if min(sizes, default=0) < DYNAMIC:
+        if sizes and min(sizes) < DYNAMIC:
             raise DTensorError(f"the shape {sizes} has a negative size", "Sizes start at 0.")
         self = object.__new__(cls)
         self.shape, self.rank, self.size = sizes, len(sizes), math.prod(sizes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Block, Cluster, Function, Location, Op, Value
 from dtensor.ir.trees import Tree
 from dtensor.limits import MAX_NESTING
-from expanders.core.emitter import Emitter
+from expanders.core.emitter import Emitter, type_of
 from expanders.core.signature import Signature, require, signature
 from layouts import DTensorError, Layout, Mesh, TensorType
 from layouts.mesh import require_mesh
@@ -45,7 +44,7 @@ class Builder(Emitter[Value]):
 
     def label(self, value: Value, name: str) -> Value:
         """Name `value`, so that it can be annotated and asked about."""
-        if self.names.get(name, value) is not value or re.fullmatch(r"out\d+", name):
+        if self.names.get(name, value) is not value or (name[:3] == "out" and name[3:].isdecimal()):
             raise DTensorError(f"the name {name!r} is taken", "Choose another; results are out0, out1...")
         self.names[name] = value
         value.label = value.label or name
@@ -59,7 +58,7 @@ class Builder(Emitter[Value]):
 
     def ops(self, kind: str, /, *operands: Value, **attrs: Any) -> Sequence[Value]:
         try:
-            return self.add(signature(kind, tuple([x.type for x in operands]), attrs), operands)
+            return self.add(signature(kind, tuple(map(type_of, operands)), attrs), operands)
         except DTensorError as error:
             raise error.at(self.location) from None
 

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from expanders.core.emitter import Operand
 from expanders.core.signature import Signature
 from layouts import Layout, Mesh, TensorType
+
+
+_new = object.__new__
+sig_of, operands_of, results_of, regions_of = map(operator.attrgetter, ("sig", "operands", "results", "regions"))
+"""For `map`, which is several times as quick as a loop."""
 
 
 class Location(NamedTuple):
@@ -76,7 +82,12 @@ class Op:
         self.regions = regions
         self.origin = origin  # in a program: the graph's op, or the move, that this is a step of
         types = sig.results
-        self.results = (Value(types[0], self),) if len(types) == 1 else tuple([Value(t, self) for t in types])
+        if len(types) == 1:  # as nearly all have, so the constructor is spelled out
+            x = _new(Value)
+            x.type, x.op, x.label = types[0], self, ""
+            self.results: tuple[Value, ...] = (x,)
+        else:
+            self.results = tuple([Value(t, self) for t in types])
 
     @property
     def kind(self) -> str:
@@ -120,6 +131,14 @@ class Block:
 
     def walk(self) -> Iterator[Op]:
         """Every op, each before those in its regions."""
+        return self._walk_nested() if any(map(regions_of, self.ops)) else iter(self.ops)
+
+    def signatures(self) -> dict[Signature, Op]:
+        """Each distinct signature in `walk`, and the last op that has it."""
+        ops = list(self.walk())
+        return dict(zip(map(sig_of, ops), ops, strict=True))
+
+    def _walk_nested(self) -> Iterator[Op]:
         for op in self.ops:
             yield op
             for region in op.regions:

@@ -11,14 +11,15 @@ import numpy as np
 from layouts import Array
 
 Factor = tuple[tuple[int, ...], Array]
-"""Distinct variables, and a table with one axis for each."""
+"""Variables in ascending order, and a table with one axis for each."""
 
 DAMPING = 0.3
 
 
-def beliefs(sizes: Sequence[int], factors: Sequence[Factor]) -> Iterator[Array]:
+def beliefs(sizes: Sequence[int], factors: Sequence[Factor], trust: float) -> Iterator[Array]:
     """After each round of messages, one row for each variable; infinite past its size.
 
+    Round a cycle a belief is counted again and again, so `trust`, which is under 1, discounts it.
     All messages are updated at once, as one flat array: a message is a *row* of slots, one for each choice.
     """
     width = max(sizes)
@@ -42,7 +43,7 @@ def beliefs(sizes: Sequence[int], factors: Sequence[Factor]) -> Iterator[Array]:
     slot_starts = np.cumsum(slot_sizes) - slot_sizes
     messages, belief = np.zeros(len(choice_of)), own.ravel()
     while True:
-        incoming = belief[choice_of] - messages
+        incoming = trust * belief[choice_of] - messages
         totals = costs + np.bincount(entry_of, np.repeat(incoming, slot_sizes))
         outgoing = np.minimum.reduceat(totals[entry_of], slot_starts) - incoming
         outgoing -= np.repeat(np.minimum.reduceat(outgoing, row_starts), row_sizes)

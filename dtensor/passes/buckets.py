@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from dtensor.ir.ops import Op, Value, inputs_of
+from dtensor.ir.ops import Op, Value, inputs_of, results_of
 from expanders.core.emitter import Emitter
 from expanders.core.signature import Signature
 
@@ -48,18 +48,20 @@ def bucket_all_reduces(ops: list[Op]) -> list[Op]:
 
     def send(bucket: _Bucket) -> None:
         del filling[bucket.key]
-        for op in bucket.members + bucket.followers:
-            for x in op.results:
-                del waiting[x]
+        for x in itertools.chain.from_iterable(map(results_of, bucket.members + bucket.followers)):
+            del waiting[x]
         bucket.send()
 
+    is_free = waiting.keys().isdisjoint
     for op in ops:
         sig = op.sig
-        if waiting and (op.regions or not waiting.keys().isdisjoint(op.operands)):
-            needed = list(dict.fromkeys([waiting[x] for x in inputs_of(op) if x in waiting]))
+        if not is_free(op.operands) or (waiting and op.regions):
+            needed = dict.fromkeys(filter(None, map(waiting.get, inputs_of(op))))
             if len(needed) == 1 and not op.regions and _can_wait(sig):
-                needed[0].followers.append(op)
-                waiting.update(dict.fromkeys(op.results, needed[0]))
+                (bucket,) = needed
+                bucket.followers.append(op)
+                for x in op.results:
+                    waiting[x] = bucket
                 continue
             for bucket in needed:
                 send(bucket)
@@ -79,5 +81,9 @@ def bucket_all_reduces(ops: list[Op]) -> list[Op]:
 
 def _can_wait(sig: Signature) -> bool:
     """Whether the op is small and local enough to be put off along with a bucket."""
-    is_local = not sig.expander.has_effects and "axes" not in sig.attrs and sig.kind != "after"
-    return is_local and max([t.nbytes for t in sig.operands + sig.results]) <= MAX_MEMBER_BYTES
+    can_wait: bool | None = sig.memo.get(_Bucket)
+    if can_wait is None:
+        is_local = not sig.expander.has_effects and "axes" not in sig.attrs and sig.kind != "after"
+        is_small = max([t.nbytes for t in sig.operands + sig.results]) <= MAX_MEMBER_BYTES
+        can_wait = sig.memo[_Bucket] = is_local and is_small
+    return can_wait

@@ -92,7 +92,8 @@ def _where_pending_is_spent(nodes: Sequence[Node]) -> tuple[set[Value], set[Node
 
 def _roles(sig: Signature) -> tuple[list[int], bool, bool]:
     """The operands that stop a pending reduction; whether carrying one can pay here; whether several can meet."""
-    sets = sig.expander.carriers(sig)
+    is_swelling = sig.kind == "broadcast_in_dim" and sig.results[0].size >= 64 * sig.operands[0].size
+    sets = () if is_swelling else sig.expander.carriers(sig)
     carriers = {i for operands in sets for i in operands}
     stops = [i for i in range(len(sig.operands)) if i not in carriers]
     only_relabels = sig.expander.is_elementwise or sig.kind in ("reshape", "transpose", "broadcast_in_dim")

@@ -35,10 +35,10 @@ def through_view(sig: Signature, wanted: Column) -> Column:
 class Candidates:
     """Strategies, and what each costs beyond the cheapest; `costs` is empty if all cost the same."""
 
-    __slots__ = ("_columns", "costs", "pending", "strategies")
+    __slots__ = ("_columns", "costs", "first", "pending", "strategies")
 
     def __init__(self, strategies: tuple[Strategy, ...], costs: tuple[float, ...]) -> None:
-        self.strategies, self.costs = strategies, costs
+        self.strategies, self.costs, self.first = strategies, costs, strategies[0]
         self.pending: dict[int, dict[Layout, None]] = {}  # the partial layouts of each result that has any
         self._columns: tuple[list[Column], list[Column]] | None = None
         for strategy in strategies:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dtensor.ir.ops import Block, Op, Value, has_effects
+from dtensor.ir.ops import Block, Op, Value, has_effects, regions_of
 from expanders.core.signature import signature
 
 
@@ -59,13 +59,12 @@ def _mark_regions(op: Op, values: set[Value], ops: set[Op]) -> None:
 
 
 def _sweep(block: Block, values: set[Value], ops: set[Op]) -> None:
-    block.ops = [op for op in block.ops if op in ops]
-    for op in block.ops:
-        if op.regions:
-            if not values.issuperset(op.results):
-                _keep_results(op, [i for i, x in enumerate(op.results) if x in values])
-            for region in op.regions:
-                _sweep(region, values, ops)
+    block.ops = list(filter(ops.__contains__, block.ops))
+    for op in filter(regions_of, block.ops):
+        if not values.issuperset(op.results):
+            _keep_results(op, [i for i, x in enumerate(op.results) if x in values])
+        for region in op.regions:
+            _sweep(region, values, ops)
 
 
 def _keep_results(op: Op, kept: list[int]) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
+from typing import Any
 
 from dtensor.ir.ops import Block, Move, Op, Value
 from dtensor.passes.buckets import bucket_all_reduces
@@ -34,41 +36,47 @@ class _Expansion:
         self.shards: dict[Value, Value] = {}  # each value in the layout that it is made in
         self.copies: dict[Value, dict[Layout, tuple[Value, Scope]]] = {}  # and in others
         self.views: dict[tuple[Value, Layout], tuple[Value, Scope]] = {}
+        self.at_hand: dict[tuple[Value, Layout], Any] = {}  # the shards, and the views that every scope can use
         self.open: dict[Scope, list[Op]] = {}
-        self.early: dict[Op, list[Op]] = {}  # reductions to put straight after the op that made their operand
+        self.early: dict[Op, list[Op]] = {}  # an op, then the reductions of its results, to put in its place
         self.seen: dict[object, Sequence[Value]] = {}
         self.dropped: set[Value] = set()
 
     def block(self, scope: Scope) -> Block:
-        plan, shards, made, source = self.plan, self.shards, self.plan.made, scope.block
-        block = Block(Value(made[x].local_type(x.type), None, x.label) for x in source.args)
-        shards.update(zip(source.args, block.args, strict=True))
+        plan, shards, at_hand, source = self.plan, self.shards, self.at_hand, scope.block
+        block = Block([Value(plan.made[x].local_type(x.type), None, x.label) for x in source.args])
+        self.define(source.args, block.args)
         ops = self.open[scope] = []
         strategies, drops = plan.strategies, plan.drops
         for op in source.ops:
             if drops and op in drops:
                 self.drop(drops[op])
-            strategy = strategies.get(op)
-            if strategy is None:
+            if op not in strategies:
                 if op in self.flow.scopes:
                     self.tied_op(op, scope)
                 continue
-            operands = []
-            for x, layout in zip(op.operands, strategy.operands):  # noqa: B905
-                operands.append(shards[x] if made.get(x) is layout else self.fetch(x, layout, scope, op))
+            strategy = strategies[op]
+            operands = list(map(at_hand.get, zip(op.operands, strategy.operands)))  # noqa: B905
+            while None in operands:
+                i = operands.index(None)
+                operands[i] = self.fetch(op.operands[i], strategy.operands[i], scope, op)
             template = op.sig.memo.get(strategy) or self.template(op, strategy)
             if template.only:
-                local = Op(template.only, operands, op.id, op.location, op.cluster, (), op)
-                ops.append(local)
-                shards[op.results[0]] = local.results[0]
+                ops.append(local := Op(template.only, operands, op.id, op.location, op.cluster, (), op))
+                x = op.results[0]
+                shards[x] = at_hand[x, strategy.results[0]] = local.results[0]
             else:
-                shards.update(zip(op.results, self.stamp(template, operands, ops, scope, op, op), strict=True))
+                self.define(op.results, self.stamp(template, operands, ops, scope, op, op))
         block.results = [self.fetch(x, plan.wanted[source, i], scope, None) for i, x in enumerate(source.results)]
         del self.open[scope]
         if early := self.early:
-            ops = [step for op in ops for step in ((op, *early.pop(op)) if op in early else (op,))]
+            ops = list(chain.from_iterable(map(early.pop, ops, zip(ops))))
         block.ops = bucket_all_reduces(ops)
         return block
+
+    def define(self, values: Sequence[Value], shards: Sequence[Value]) -> None:
+        self.shards.update(zip(values, shards, strict=True))
+        self.at_hand.update(zip(zip(values, map(self.plan.made.__getitem__, values), strict=True), shards, strict=True))
 
     def template(self, op: Op, strategy: Strategy) -> Template:
         try:
@@ -81,6 +89,8 @@ class _Expansion:
         for x in values:
             self.copies.pop(x, None)
         self.dropped |= values
+        for key in self.views:
+            self.at_hand.pop(key, None)
         self.views.clear()
         self.seen.clear()
 
@@ -95,7 +105,7 @@ class _Expansion:
             local = Op(sig, operands, op.id, op.location, op.cluster, regions, op)
             self.open[scope].append(local)
             results = local.results
-        self.shards.update(zip(op.results, results, strict=True))
+        self.define(op.results, results)
 
     def fetch(self, x: Value, layout: Layout, scope: Scope, user: Op | None) -> Value:
         """The shard of `x` in `layout`."""
@@ -111,8 +121,11 @@ class _Expansion:
         assert view
         strategy = view_strategy(view.sig, layout)
         operands = [self.fetch(view.operands[0], strategy.operands[0], scope, user)] if view.operands else []
-        (shard,) = self.stamp(self.template(view, strategy), operands, self.open[scope], scope, view, view)
+        template = view.sig.memo.get(strategy) or self.template(view, strategy)
+        (shard,) = self.stamp(template, operands, self.open[scope], scope, view, view)
         self.views[x, layout] = (shard, scope)
+        if scope is self.flow.root:
+            self.at_hand[x, layout] = shard
         return shard
 
     def move(self, x: Value, made: Layout, layout: Layout, scope: Scope, user: Op | None) -> Value:
@@ -135,7 +148,7 @@ class _Expansion:
         is_at_home = scope is self.flow.homes.get(x, self.flow.root)
         if source.partial and layout.shards >= source.shards and is_at_home and producer and producer.origin is x.op:
             # Reducing at once frees the unreduced buffer, which would otherwise live until its first use.
-            (shard,) = self.stamp(template, [shard], self.early.setdefault(producer, []), None, origin, site)
+            (shard,) = self.stamp(template, [shard], self.early.setdefault(producer, [producer]), None, origin, site)
         else:
             if x in self.dropped and (anchor := next((op.results[0] for op in ops[-1:] if op.results), None)):
                 (shard,) = self.stamp(after(shard.type, anchor.type), [shard, anchor], ops, None, origin, site)
@@ -156,9 +169,12 @@ class _Expansion:
         op_id, location, cluster = (site.id, site.location, site.cluster) if site else (0, None, None)
         if self.flow.meshes and isinstance(origin, Move):  # a move runs where its value is, whoever asks for it
             cluster = self.plan.clusters[origin.target.mesh]
+        if template.only:
+            ops.append(op := Op(template.only, values, op_id, location, cluster, (), origin))
+            return op.results
         is_shared = scope and len(template.steps) > 1
         for sig, indices in template.steps:
-            operands = [values[i] for i in indices]
+            operands = list(map(values.__getitem__, indices))
             key = (sig, scope, cluster, *operands) if is_shared and not sig.expander.has_effects else None
             made = key and self.seen.get(key)
             if not made:
@@ -168,7 +184,7 @@ class _Expansion:
                 if key:
                     self.seen[key] = made
             values += made
-        return [values[i] for i in template.results]
+        return list(map(values.__getitem__, template.results))
 
 
 def _encloses(outer: Scope, inner: Scope | None) -> bool:

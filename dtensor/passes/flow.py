@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from dtensor.ir.aliases import is_handle
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Cluster, Op, Value
+from dtensor.ir.ops import Block, Cluster, Op, Value, sig_of
 from dtensor.passes.variables import tie_variables
 from expanders.control import RegionOp, needs_regions
 from expanders.core.emitter import type_of
@@ -111,22 +111,21 @@ class Flow:
         self.resources = tie_variables(graph, self) if may_have_variables else []
 
     def _add_block(self, scope: Scope) -> None:
-        depths = self._view_depths
+        depths, append = self._view_depths, self.nodes.append
+        if scope is not self.root:
+            self.homes.update(dict.fromkeys([x for op in scope.block.ops for x in op.results], scope))
+        is_view = {sig: sig.expander.is_view(sig) for sig in set(map(sig_of, scope.block.ops))}
+        self._has_effects |= any([sig.expander.has_effects for sig in is_view])
         for op in scope.block.ops:
-            mesh, sig = self._enter(op.cluster) if op.cluster else self.mesh, op.sig
-            if scope is not self.root:
-                self.homes.update(dict.fromkeys(op.results, scope))
+            mesh = self._enter(op.cluster) if op.cluster else self.mesh
             if op.regions:
                 self._add_region_op(op, scope)
                 continue
-            node = Node(sig, op.operands, op.results, mesh, scope, op)
-            self.nodes.append(node)
-            if sig.expander.is_view(sig):
+            append(node := Node(op.sig, op.operands, op.results, mesh, scope, op))
+            if is_view[op.sig]:
                 depth = depths.get(op.operands[0], 0) + 1 if op.operands else 0
                 if depth <= MAX_VIEW_DEPTH:
                     node.is_view, depths[op.results[0]] = True, depth
-            elif sig.expander.has_effects:
-                self._has_effects = True
 
     def _enter(self, cluster: Cluster) -> Mesh:
         self.clusters[cluster] = None
@@ -163,7 +162,7 @@ class Flow:
         layout: Layout | None = None,
         may_be_partial: bool = False,
     ) -> Node:
-        operands, slots = [x for x, _ in takes], [slot for _, slot in takes]
+        operands, slots = zip(*takes, strict=True) if takes else ((), ())
         sig = tie_signature(tuple(map(type_of, operands)), tuple(map(type_of, gives)), layout, may_be_partial)
         mesh = layout.mesh if layout else self.meshes.get((gives or operands)[0], self.mesh)
         self.nodes.append(Node(sig, operands, gives, mesh, scope, None, slots))

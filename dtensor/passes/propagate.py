@@ -134,7 +134,7 @@ def _named_meshes(graph: Graph) -> dict[Mesh, str]:
     for x in graph.inputs:
         if not x.type.is_static:
             raise DTensorError(f"the input {x.name} is {x.type}", "Give its sizes with shapes= or --shape.")
-    for sig, op in {op.sig: op for op in graph.body.walk()}.items():
+    for sig, op in graph.body.signatures().items():
         if sig.kind == "relayout":
             meshes.setdefault(sig.attrs["layout"].mesh, op.place)
         elif not sig.expander.has_rule(sig) and (sig.expander.has_effects or not sig.expander.kernel):

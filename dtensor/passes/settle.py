@@ -11,6 +11,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -23,9 +24,10 @@ from dtensor.passes.flow import Flow, Node, Scope, only_slices
 from dtensor.passes.solver import minimise
 from dtensor.passes.symmetry import fold
 from expanders.core.expander import Strategy
-from layouts import Array, TensorType
+from layouts import Array, Shape, TensorType
 
-MAX_SHARED_TABLE = 4096
+SHARED_ENTRIES = 1 << 18  # over the number of nodes, this bounds the table of a value with several users
+MIN_SHARED_TABLE = 1 << 10
 MAX_UNFOLDED = 1500
 FIXED = -1
 
@@ -52,7 +54,7 @@ class Problem:
         self.flow, self.model = flow, model
         self.sizes: list[int] = []
         self.factors: list[Factor] = []
-        self._offered = candidates
+        self._offered, self._max_table = candidates, max(SHARED_ENTRIES // (len(nodes) + 16), MIN_SHARED_TABLE)
         self._choices: dict[Node, tuple[int, Candidates]] = {}
         self._made: dict[Value, End] = {}
         self._uses: dict[Value, list[End]] = {}  # at the top level
@@ -66,7 +68,9 @@ class Problem:
         for variable, own in self._own.items():
             self.factors.append(((variable,), _own_costs(*own)))
         for x, uses in self._uses.items():
-            self._add_moves(x.type, self._made[x], uses, ONCE)
+            made = self._made[x]
+            if made[0] != FIXED or uses[0][0] != FIXED or len(uses) > 1:
+                self._add_moves(x.type, made, uses, ONCE)
         for (x, scope, growing), uses in self._inner_uses.items():
             self._add_moves(x.type, self._made[x], uses, Weight(scope.weight, growing))
 
@@ -79,8 +83,8 @@ class Problem:
             classes, sizes, factors = fold(self.sizes, factors)
             picks = np.array(minimise(sizes, factors))[classes].tolist()
         picks.append(0)  # at FIXED
-        offered = self._offered
-        choices = {node: offered[node].strategies[0] for node in self.flow.nodes if not node.is_view}
+        nodes = list(itertools.filterfalse(attrgetter("is_view"), self.flow.nodes))
+        choices = dict(zip(nodes, map(attrgetter("first"), map(self._offered.__getitem__, nodes)), strict=True))
         for node, (variable, candidates) in self._choices.items():
             choices[node] = candidates.strategies[picks[variable]]
         return choices
@@ -163,46 +167,43 @@ class Problem:
         return variable
 
     def _add_moves(self, whole: TensorType, made: End, uses: list[End], weight: Weight) -> None:
-        if len(uses) == 1:
-            source, target = made[0], uses[0][0]
-            if source != FIXED or target != FIXED:
-                self._add_table(whole, [made, uses[0]], weight)
-            return
-        if made[0] == FIXED:  # a use that always gets the value as it is made needs no copy
+        if made[0] == FIXED and len(uses) > 1:  # a use that always gets the value as it is made needs no copy
             uses = [end for end in uses if end[1].distinct != made[1].distinct]
         ends = [made, *reversed(uses)]
-        scope = {variable for variable, _ in ends} - {FIXED}
+        scope = _scope(ends)
         if not scope:
             return
-        if len(uses) == 1 or (len(uses) <= 8 and math.prod([self.sizes[v] for v in scope]) <= MAX_SHARED_TABLE):
-            self._add_table(whole, ends, weight)
+        if len(uses) == 1 or (len(uses) <= 8 and math.prod(map(self.sizes.__getitem__, scope)) <= self._max_table):
+            self._add_table(whole, ends, scope, weight)
             return
         # Too many users for one table: they share through one layout, which is a variable of its own.
         layouts = column(tuple(dict.fromkeys([x for _, wanted in ends for x in wanted.distinct])))
         if layouts.varies:
             hub = (self._variable(len(layouts.distinct)), layouts)
-            self._add_table(whole, [made, hub], weight)
+            self._add_moves(whole, made, [hub], weight)
             for use in uses:
                 ends = [made, hub, use] if made[0] == FIXED else [hub, use]
-                self._add_table(whole, ends, weight, paid=len(ends) - 1)
+                self._add_table(whole, ends, _scope(ends), weight, paid=len(ends) - 1)
 
-    def _add_table(self, whole: TensorType, ends: list[End], weight: Weight, paid: int = 1) -> None:
+    def _add_table(self, whole: TensorType, ends: list[End], scope: Shape, weight: Weight, paid: int = 1) -> None:
         """The first `paid` ends are there already; each of the others comes from the cheapest before it."""
-        axes = {FIXED: FIXED}
-        placed = tuple([(axes.setdefault(variable, len(axes) - 1), layouts) for variable, layouts in ends])
-        key = (whole, placed, weight, paid)
-        table = self._tables.get(key)
+        variables, layouts = zip(*ends)  # noqa: B905
+        axes = tuple(map((*scope, FIXED).index, variables))
+        table = self._tables.get(key := (whole, axes, layouts, len(scope), weight, paid))
         if table is None:
-            table = self._tables[key] = self._table(whole, placed, len(axes) - 1, weight, paid)
-        self.factors.append((tuple(axes)[1:], table))
+            table = self._tables[key] = self._table(*key)
+        self.factors.append((scope, table))
 
-    def _table(self, whole: TensorType, ends: Sequence[End], rank: int, weight: Weight, paid: int) -> Array:
-        indices = [_index(axis, rank, layouts) for axis, layouts in ends]
+    def _table(
+        self, whole: TensorType, axes: Shape, layouts: Sequence[Column], rank: int, weight: Weight, paid: int
+    ) -> Array:
+        indices = list(map(_index, axes, itertools.repeat(rank), layouts))
         total: Array | None = None
-        for i in range(paid, len(ends)):
-            prices = [self._prices(whole, ends[j][1], ends[i][1], weight.growing) for j in range(i)]
-            routes = [table[indices[j], indices[i]] for j, table in enumerate(prices)]
-            cheapest = functools.reduce(np.minimum, routes)
+        for i in range(paid, len(axes)):
+            cheapest: Array | None = None
+            for j in range(i):
+                prices = self._prices(whole, layouts[j], layouts[i], weight.growing)[indices[j], indices[i]]
+                cheapest = prices if cheapest is None else np.minimum(cheapest, prices)
             total = cheapest if total is None else total + cheapest
         assert total is not None
         return total if weight.times == 1 else total * weight.times
@@ -221,6 +222,10 @@ class Problem:
         return prices
 
 
+def _scope(ends: list[End]) -> Shape:
+    return tuple(sorted(set(map(itemgetter(0), ends)) - {FIXED}))
+
+
 @functools.cache
 def _own_costs(candidates: Candidates, weight: float, local_bytes: float) -> Array:
     """What a node's strategies cost, and the share of its last result, or else its operand, that a device holds."""
@@ -232,7 +237,7 @@ def _own_costs(candidates: Candidates, weight: float, local_bytes: float) -> Arr
 
 @functools.cache
 def _index(axis: int, rank: int, layouts: Column) -> Array:
-    """For each choice along `axis` of a table, the place of its layout in `layouts.distinct`."""
-    if axis == FIXED:
+    """For each choice along `axis` of a table, the place of its layout in `layouts.distinct`; past the last axis, 0."""
+    if axis == rank:
         return np.zeros((1,) * rank, np.intp)
     return np.array(layouts.index).reshape([-1 if d == axis else 1 for d in range(rank)])

@@ -21,7 +21,8 @@ from dtensor.passes.sink_writes import sink_resource_writes
 from dtensor.passes.speed import gc_paused
 from dtensor.passes.splits import merge_siblings
 from dtensor.passes.windows import align_windows
-from expanders.core.signature import Literal, Signature, signature
+from expanders.core.emitter import type_of
+from expanders.core.signature import Literal, Signature, Types, signature
 from expanders.resources import ResourceOp
 from layouts import ANY, DTensorError, Layout, TensorType
 from layouts.errors import require_instance
@@ -71,6 +72,13 @@ def _has_shapes_to_learn(graph: Graph) -> bool:
     return not all(x.type.is_static for x in borders) and all(x.type.is_static for x in graph.inputs)
 
 
+def _on_scalars(sig: Signature, types: Types) -> Signature:
+    """The elementwise op on `types`, some of which are scalars in place of arrays."""
+    results = sig.results if any([t.rank for t in types]) else None
+    narrow = sig.memo[types] = signature(sig.expander, types, sig.attrs, results)
+    return narrow
+
+
 class _Site(NamedTuple):
     """The placement of the call whose ops are being copied."""
 
@@ -95,7 +103,8 @@ class _Rewriter(Builder):
         self.seen: dict[object, Sequence[Value]] = {} if Step.CSE in steps else _Forgetful()
         self.reads: dict[TensorType, dict[object, Sequence[Value]]] = {}  # since the last write to a handle of a type
         self.has_parallel_regions = self.has_variables = False
-        self.keep_id: int | None = None  # of the op being rebuilt, for the op that takes its place
+        self.constants: set[Value] = set()
+        self.splats: dict[Value, Value] = {}  # from the broadcast of a scalar to that scalar
         self.named: dict[Value, list[str]] = {}
         for name, value in graph.names.items():
             if value.op:
@@ -113,8 +122,9 @@ class _Rewriter(Builder):
         stack: list[tuple[Iterator[Op], Block, Renaming, _Site | None, Op, Callee]] = []
         remaining, named, active = iter(block.ops), self.named, list(callers)
         while True:
+            renamed = renaming.__getitem__
             for op in remaining:
-                operands = tuple([renaming[x] for x in op.operands])
+                operands = tuple(map(renamed, op.operands))
                 if op.location or not active:  # an inlined op with no line of its own takes its caller's
                     self.location = op.location
                 self.cluster = nested(op.cluster, *site) if site else op.cluster
@@ -133,8 +143,7 @@ class _Rewriter(Builder):
                 elif op.regions:
                     results = self.copy_region_op(op, operands, renaming, tuple(active), site)
                 else:
-                    self.keep_id = None if active else op.id
-                    results = self.add(op.sig, operands)
+                    results = self.add(op.sig, operands, (), None if active else op.id)
                 if len(results) == 1 and not named:
                     renaming[op.results[0]] = results[0]
                 else:
@@ -196,19 +205,46 @@ class _Rewriter(Builder):
                 new.label = new.label or name
             renaming[old] = new
 
-    def add(self, sig: Signature, operands: Sequence[Value], regions: tuple[Block, ...] = ()) -> Sequence[Value]:
+    def add(
+        self, sig: Signature, operands: Sequence[Value], regions: tuple[Block, ...] = (), keep_id: int | None = None
+    ) -> Sequence[Value]:
+        """`keep_id` is the id of the op being rebuilt, for the op that takes its place."""
         if regions or sig.expander.has_effects:
-            return super().add(sig, operands, regions) if regions else self.add_effect(sig, operands)
+            return super().add(sig, operands, regions) if regions else self.add_effect(sig, operands, keep_id)
+        if sig.expander.is_elementwise and not self.splats.keys().isdisjoint(operands):
+            # Scalars take the place of their broadcasts, which would tie unrelated layouts.
+            operands = tuple(map(self.splats.get, operands, operands))
+            whole, types = sig, tuple(map(type_of, operands))
+            sig = whole.memo.get(types) or _on_scalars(whole, types)
+            if sig.results != whole.results:
+                return [self.broadcast(self.add(sig, operands, (), keep_id)[0], whole.results[0].shape, ())]
         key = (sig, self.cluster, *operands)
-        results = self.seen.get(key)
-        if results is None:
-            keep_id, self.keep_id = self.keep_id, None
-            results = self.seen[key] = self.rewrite(sig, operands, keep_id)
-        return results
+        if key in self.seen:
+            return self.seen[key]
+        kind = sig.kind
+        if operands and self.constants.issuperset(operands) and (results := self.fold(sig, operands)):
+            self.seen[key] = results
+            return results
+        if kind in self.idioms:
+            for rewrite in self.idioms[kind]:
+                if (rewritten := rewrite(self, sig, operands)) is not None:
+                    self.seen[key] = rewritten
+                    return rewritten
+        if keep_id is None:
+            keep_id = self.next_id
+            self.next_id += 1
+        op = Op(sig, operands, keep_id, self.location, self.cluster)
+        self.block.ops.append(op)
+        if kind == "constant":
+            self.constants.add(op.results[0])
+        elif kind == "broadcast_in_dim" and not sig.operands[0].rank and self.idioms:
+            self.splats[op.results[0]] = operands[0]
+        self.seen[key] = op.results
+        return op.results
 
-    def add_effect(self, sig: Signature, operands: Sequence[Value]) -> Sequence[Value]:
+    def add_effect(self, sig: Signature, operands: Sequence[Value], keep_id: int | None) -> Sequence[Value]:
         """An op with effects is never folded or dropped. Only a read can repeat one, if no write came between."""
-        expander, keep_id, self.keep_id = sig.expander, self.keep_id, None
+        expander = sig.expander
         if not isinstance(expander, ResourceOp):
             self.reads.clear()
         elif expander.is_indexed and expander.decompose:
@@ -224,38 +260,6 @@ class _Rewriter(Builder):
             if keep_id is not None:
                 self.block.ops[-1].id = keep_id
         return reads[key]
-
-    def rewrite(self, sig: Signature, operands: Sequence[Value], keep_id: int | None) -> Sequence[Value]:
-        constants = broadcasts = 0
-        for x in operands:
-            if source := x.op:
-                constants += source.sig.kind == "constant"
-                broadcasts += source.sig.kind == "broadcast_in_dim" and not source.operands[0].type.rank
-        if broadcasts and sig.expander.is_elementwise and self.idioms:
-            return self.on_scalars(sig, operands, keep_id)
-        if constants and constants == len(operands) and (folded := self.fold(sig, operands)):
-            return folded
-        for rewrite in self.idioms.get(sig.kind, ()):
-            if (results := rewrite(self, sig, operands)) is not None:
-                return results
-        if keep_id is None:
-            keep_id = self.next_id
-            self.next_id += 1
-        op = Op(sig, operands, keep_id, self.location, self.cluster)
-        self.block.ops.append(op)
-        return op.results
-
-    def on_scalars(self, sig: Signature, operands: Sequence[Value], keep_id: int | None) -> Sequence[Value]:
-        """The elementwise op on scalars in place of their broadcasts, which would tie unrelated layouts."""
-        operands = [
-            x.op.operands[0] if x.op and x.op.sig.kind == "broadcast_in_dim" and not x.op.operands[0].rank else x
-            for x in operands
-        ]
-        types = tuple([x.type for x in operands])
-        narrow = sig.memo.get(types) or sig.memo.setdefault(types, signature(sig.expander, types, sig.attrs))
-        self.keep_id = keep_id
-        results = self.add(narrow, operands)
-        return results if narrow.results == sig.results else [self.broadcast(results[0], sig.results[0].shape, ())]
 
     def fold(self, sig: Signature, operands: Sequence[Value]) -> Sequence[Value]:
         arrays = self.folder.fold(sig, [x.op.attrs["value"].array for x in operands if x.op]) if self.folder else ()
@@ -298,5 +302,5 @@ class _Rewriter(Builder):
         while len(self.seen) > known:  # what the region made is not visible after it
             self.seen.popitem()
         self.reads.clear()
-        self.location, self.cluster, self.keep_id = location, cluster, None
+        self.location, self.cluster = location, cluster
         return block

@@ -19,7 +19,7 @@ _KINDS = frozenset({*_CROPPABLE, "select_and_scatter", "padded_select_and_scatte
 
 
 def align_windows(body: Block) -> None:
-    if not any(op.sig.kind in _KINDS for op in body.walk()):
+    if _KINDS.isdisjoint([sig.kind for sig in body.signatures()]):
         return
     blocks = [body, *(region for op in body.walk() for region in op.regions)]
     uses = Counter(x for block in blocks for user in (block.results, *(op.operands for op in block.ops)) for x in user)

@@ -44,6 +44,7 @@ class Body(NamedTuple):
         return Body.build((dtype, dtype), lambda emit, x, y: [emit.op(kind, x, y)])
 
     @property
+    @functools.lru_cache(1024)  # noqa: B019 (bounded)
     def simple(self) -> str:
         """The kind of the one binary op that this body applies to its arguments, or ""."""
         if len(self.args) == 2 and len(self.steps) == 1 and self.results == (2,):
@@ -53,6 +54,7 @@ class Body(NamedTuple):
         return ""
 
     @property
+    @functools.lru_cache(1024)  # noqa: B019 (bounded)
     def reduction(self) -> str:
         """ "sum", "max" or "min" if a partial layout can stand for this body, or ""."""
         if kind_of(self.args[0]) == "b":

@@ -12,12 +12,13 @@ from typing import NamedTuple
 from expanders.core.expander import Expander, ManyOptions, Price, Strategy
 from expanders.core.options import NO_CHOICES, Choices, Options, assignments, proposed_bits, uncontested_axes
 from expanders.core.signature import Signature, signature
-from expanders.core.template import Local, LocalEmitter
+from expanders.core.template import Local, LocalEmitter, Template
 from layouts import Axes, Layout, Mesh, Shape, group_size
 from layouts.mesh import bits_of, disjoint, merged
 from layouts.shards import identity
 
 FAR = 16
+_NO_AXES = itertools.repeat(())
 
 Factors = tuple[int | None, ...]
 Linearity = tuple[tuple[str, tuple[int, ...]], ...]
@@ -69,9 +70,11 @@ class FactorExpander(Expander):
 
     def view_strategy(self, sig: Signature, result: Layout) -> Strategy:
         rule = self.rule_of(sig)
-        axes = dict(zip(rule.results[0], result.dims, strict=True))
-        dims = (tuple([() if f is None else axes[f] for f in factors]) for factors in rule.operands)
-        return Strategy(tuple([Layout.of(result.mesh, d, result.partial, result.reduction) for d in dims]), (result,))
+        if not rule.operands:
+            return Strategy((), (result,))
+        axes = dict(zip(rule.results[0], result.dims, strict=True)) | {None: ()}
+        dims = tuple(map(axes.__getitem__, rule.operands[0]))
+        return Strategy((Layout.of(result.mesh, dims, result.partial, result.reduction),), (result,))
 
     def compute_layout_forward(self, sig: Signature, mesh: Mesh, operands: ManyOptions) -> ManyOptions:
         rule = self.rule_of(sig)
@@ -160,6 +163,20 @@ class FactorExpander(Expander):
         tensors = zip(rule.operands + rule.results, sig.operands + sig.results, strict=True)
         return {f: size for factors, tensor in tensors for f, size in zip(factors, tensor.shape, strict=True)}
 
+    def template(self, sig: Signature, strategy: Strategy) -> Template:
+        if strategy not in sig.memo and self._is_one_local_op(sig, strategy):
+            sig.memo[strategy] = Template.of(self._local_signature(sig, strategy))
+        return sig.memo.get(strategy) or super().template(sig, strategy)
+
+    def _is_one_local_op(self, sig: Signature, strategy: Strategy) -> bool:
+        """Whether `expand` would emit just the local op, as it nearly always does. Then it need not be recorded."""
+        kind, rule = type(self), self.rule_of(sig)
+        if kind.expand is not FactorExpander.expand or kind.expand_locally is not FactorExpander.expand_locally:
+            return False
+        if rule.moves and self._moves_data(sig, strategy):
+            return False
+        return not rule.reduction or all(map(Layout.divides, strategy.operands, [x.shape for x in sig.operands]))
+
     def expand(self, emit: LocalEmitter, sig: Signature, strategy: Strategy, *operands: Local) -> Sequence[Local]:
         if self.expand_moves and self._moves_data(sig, strategy):
             return self.expand_moves(emit, sig, strategy, *operands)
@@ -171,13 +188,15 @@ class FactorExpander(Expander):
         """The op on local shapes, with the padding of reduced factors masked."""
         if self.rule_of(sig).reduction:
             operands = self.mask_reduced(emit, sig, strategy, operands)
-        results = tuple(map(Layout.local_type, strategy.results, sig.results))
-        attrs = sig.attrs
+        return emit.add(self._local_signature(sig, strategy), operands)
+
+    def _local_signature(self, sig: Signature, strategy: Strategy) -> Signature:
+        results, attrs = tuple(map(Layout.local_type, strategy.results, sig.results)), sig.attrs
         if "shape" in attrs:
             attrs = {**attrs, "shape": results[0].shape}
         if self.localize:
             attrs = {**attrs, **self.localize(sig, strategy)}
-        return emit.add(signature(self, tuple([x.type for x in operands]), attrs, results), operands)
+        return signature(self, tuple(map(Layout.local_type, strategy.operands, sig.operands)), attrs, results)
 
     def mask_reduced(
         self, emit: LocalEmitter, sig: Signature, strategy: Strategy, operands: Sequence[Local]
@@ -199,12 +218,13 @@ def reduced_factors(rule: Rule) -> frozenset[int]:
     return frozenset(f for factors in rule.operands for f in factors if f is not None and f not in kept)
 
 
+@functools.cache
 def _factor_choices(tensors: tuple[Factors, ...], options: ManyOptions) -> dict[int | None, Choices]:
     choices: dict[int | None, Choices] = {}
     for factors, option in zip(tensors, options, strict=True):
         for factor, proposed in zip(factors, option.dims, strict=True):
             if proposed and factor is not None:
-                choices[factor] = choices.get(factor, NO_CHOICES) | proposed
+                choices[factor] = choices[factor] | proposed if factor in choices else proposed
     return choices
 
 
@@ -237,18 +257,14 @@ def _steady(rule: Rule, options: ManyOptions, may_reduce: bool) -> int:
 @functools.cache
 def _strategies(rule: Rule, mesh: Mesh, options: ManyOptions, sizes: Shape = (), firm: int = 0) -> tuple[Strategy, ...]:
     """With each factor's size in `sizes`, only the strategies that divide the work furthest."""
-    tensors, count = rule.operands + rule.results, len(rule.operands)
+    tensors = rule.operands + rule.results
     choices = _factor_choices(tensors, options)
     found_assignments = assignments(tuple(choices.values()))
     if sizes:
         limits = [sizes[f] for f in choices if f is not None]
         shares = [math.prod(map(min, map(group_size, assignment), limits)) for assignment in found_assignments]
         found_assignments = [a for a, share in zip(found_assignments, shares, strict=True) if share == max(shares)]
-    # Each dimension's place in an assignment; the last place, which is empty, serves those with no choices.
-    places = {f: i for i, f in enumerate(choices)}
-    picks = [[places.get(f, -1) for f in factors] for factors in tensors]
-    summing = [places[f] for f in reduced_factors(rule) if f in places] if rule.reduction else []
-    outputs = (*rule.addends, *range(count, len(tensors)))
+    summing = list(filter(reduced_factors(rule).__contains__, choices)) if rule.reduction else ()
     arrivals = [
         (i, layout, carriers)
         for reduction, carriers in rule.linear
@@ -257,33 +273,36 @@ def _strategies(rule: Rule, mesh: Mesh, options: ManyOptions, sizes: Shape = (),
         if layout.reduction == reduction
     ]
     found: list[Strategy] = []
-
-    def add(layouts: list[Layout], pending: Axes, reduction: str) -> None:
-        if pending:
-            pending = merged(sorted(pending))
-            for i in outputs:
-                layouts[i] = Layout.of(mesh, layouts[i].dims, pending, reduction)
-        found.append(Strategy(tuple(layouts[:count]), tuple(layouts[count:])))
-
     for assignment in found_assignments:
-        idle = firm and firm & ~bits_of(sum(assignment, ()))
-        if idle and not any(not idle & ~arriving.partial_bits for _, arriving, _ in arrivals):
+        used = sum(assignment, ())
+        idle = firm and firm & ~bits_of(used)
+        if idle and not arrivals:
             continue
-        axes_at = (*assignment, ()).__getitem__
-        layouts = [Layout.of(mesh, tuple(map(axes_at, pick))) for pick in picks]
-        summed: Axes = sum(map(axes_at, summing), ()) if summing else ()
+        axes_of = dict(zip(choices, assignment)).get  # noqa: B905
+        layouts = [Layout.of(mesh, tuple(map(axes_of, factors, _NO_AXES))) for factors in tensors]
+        summed: Axes = sum(map(axes_of, summing, _NO_AXES), ()) if summing else ()
         if not idle:
-            add(layouts.copy(), summed, rule.reduction)
+            found.append(_strategy(rule, layouts, summed, rule.reduction))
         for i, arriving, carriers in arrivals:
             passed, reduction = arriving.partial, arriving.reduction
             if (
                 arriving.dims == layouts[i].dims
                 and not idle & ~arriving.partial_bits
                 and (not summed or reduction == rule.reduction)
-                and disjoint(passed, sum(assignment, ()))
+                and disjoint(passed, used)
             ):
                 chosen = layouts.copy()
                 for k in carriers:
                     chosen[k] = Layout.of(mesh, layouts[k].dims, passed, reduction)
-                add(chosen, passed + summed, reduction)
+                found.append(_strategy(rule, chosen, passed + summed, reduction))
     return tuple(dict.fromkeys(found) if arrivals else found)
+
+
+def _strategy(rule: Rule, layouts: list[Layout], pending: Axes, reduction: str) -> Strategy:
+    """With the results and the addends `pending`."""
+    count = len(rule.operands)
+    if pending:
+        layouts, pending = layouts.copy(), merged(sorted(pending))
+        for i in (*rule.addends, *range(count, len(layouts))):
+            layouts[i] = Layout.of(layouts[i].mesh, layouts[i].dims, pending, reduction)
+    return Strategy(tuple(layouts[:count]), tuple(layouts[count:]))

@@ -28,8 +28,9 @@ class Literal:
         self.type = TensorType(array.shape, array.dtype)
         self.array = np.array(array, self.type.dtype, order="C")
         self.array.flags.writeable = False
-        raw = self.array.reshape(-1).view(np.uint8).data
-        self._key = (self.type, bytes(raw) if len(raw) <= 64 else hashlib.sha256(raw).digest())
+        is_small = self.type.nbytes <= 64
+        bits = self.array.tobytes() if is_small else hashlib.sha256(self.array.reshape(-1).view(np.uint8).data).digest()
+        self._key = (self.type, bits)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -113,5 +114,5 @@ def require(condition: object, problem: str, remedy: str = "Correct the op's ope
 
 
 def require_dims(dims: tuple[int, ...], rank: int) -> None:
-    if len(set(dims)) != len(dims) or not all(0 <= d < rank for d in dims):
+    if dims and (len(set(dims)) != len(dims) or min(dims) < 0 or max(dims) >= rank):
         raise DTensorError(f"{dims} are not distinct dimensions of rank {rank}", f"Use 0 to {rank - 1}, once each.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from layouts import Axes, Layout, TensorType, group_size
 
 Traffic = tuple[tuple[Axes, float], ...]
 """The axes and wire bytes of each collective."""
+
+
+_index_of = operator.attrgetter("index")
 
 
 class Local(Operand):
@@ -32,6 +36,13 @@ class Template(NamedTuple):
     results: tuple[int, ...]
     only: Signature | None = None  # set if the template is just this op on its operands, with one result
 
+    @staticmethod
+    def of(sig: Signature) -> Template:
+        """Just that op, on the operands."""
+        count, results = len(sig.operands), len(sig.results)
+        numbers = tuple(range(count + results))
+        return Template(((sig, numbers[:count]),), numbers[count:], sig if results == 1 else None)
+
     @property
     def traffic(self) -> Traffic:
         sent = ((sig, sig.expander.wire_bytes(sig)) for sig, _ in self.steps)
@@ -47,7 +58,7 @@ class LocalEmitter(Emitter[Local]):
         self._steps: dict[tuple[Signature, tuple[int, ...]], list[Local]] = {}
 
     def add(self, sig: Signature, operands: Sequence[Local]) -> Sequence[Local]:
-        step = (sig, tuple([x.index for x in operands]))
+        step = (sig, tuple(map(_index_of, operands)))
         if step not in self._steps:
             self._steps[step] = [Local(t, self._count + i) for i, t in enumerate(sig.results)]
             self._count += len(sig.results)

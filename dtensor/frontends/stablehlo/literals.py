@@ -42,8 +42,9 @@ def tensor_type(text: str) -> TensorType:
         require("!quant" not in text, f"{text} is a quantised type", "Export the model with float or integer types.")
         require("*" not in text, f"{text} has no rank", "Give every tensor a rank; sizes may be `?`.")
         raise DTensorError(f"{text[:80]} is not a tensor type", did_you_mean(match[2] if match else "", _ELEMENTS))
-    shape = tuple([DYNAMIC if size == "?" else int(size) for size in match[1].split("x")[:-1]])
-    require(len(shape) <= MAX_RANK, f"a tensor has over {MAX_RANK} dimensions", "Merge some of them.")
+    shape = tuple(map(int, match[1].replace("?", str(DYNAMIC)).split("x")[:-1]))
+    if len(shape) > MAX_RANK:
+        raise DTensorError(f"a tensor has over {MAX_RANK} dimensions", "Merge some of them.")
     return TensorType(shape, _ELEMENTS[match[2]])
 
 
@@ -67,7 +68,8 @@ def dense_array(token: str, tensor: TensorType) -> Array:
         "the values of this constant were left out when the module was printed",
         "Print it again with no limit on large constants, or pass the array as an argument.",
     )
-    require(tensor.is_static, f"a constant cannot have the type {tensor}", "Give it a static shape.")
+    if not tensor.is_static:
+        raise DTensorError(f"a constant cannot have the type {tensor}", "Give it a static shape.")
     content = token[6:-1].strip()
     try:
         flat = _from_hex(content[3:-1], tensor) if content.startswith('"0x') else _from_words(content, tensor.dtype)

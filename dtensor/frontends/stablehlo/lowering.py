@@ -13,6 +13,7 @@ from dtensor.ir.builder import Builder
 from dtensor.ir.ops import Block, Value
 from dtensor.ir.verifier import all_compatible
 from dtensor.passes.refine import Deferred, Refiner
+from expanders.core.emitter import type_of
 from expanders.core.registry import EXPANDERS
 from expanders.core.signature import require
 from layouts import ANY, DTensorError, Layout, TensorType
@@ -27,7 +28,7 @@ _NO_INLINE = ("no_inline", "noinline", "tf._noinline")
 def lower(builder: Builder, s: Statement) -> Sequence[Value]:
     """Append the ops for `s`, or `s` itself if it has to wait for `refine`."""
     try:
-        for tensor in [x.type for x in s.operands] + list(s.results):
+        for tensor in (*map(type_of, s.operands), *s.results):
             if DYNAMIC in tensor.shape and s.kind not in _WITH_REGIONS:
                 s.wait()
         made = _dispatch(builder, s)
@@ -36,7 +37,8 @@ def lower(builder: Builder, s: Statement) -> Sequence[Value]:
     except (TypeError, ValueError, IndexError, KeyError, AttributeError, OverflowError) as error:
         raise DTensorError(f"{s.name} is malformed ({error})", "Check its operands and attributes.") from error
     values = [made] if isinstance(made, Value) else made
-    require_types([x.type for x in values], s.results, f"{s.name} gives")
+    if (given := tuple(map(type_of, values))) != s.results:
+        require_types(given, s.results, f"{s.name} gives")
     return constrain(builder, s.meshes, values, s.attrs)
 
 

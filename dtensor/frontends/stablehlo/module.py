@@ -6,9 +6,10 @@ import graphlib
 import re
 from collections.abc import Sequence
 
+from dtensor.frontends.stablehlo.lines import LineReader
 from dtensor.frontends.stablehlo.literals import unquote
 from dtensor.frontends.stablehlo.lowering import call_attributes, constrain, require_types
-from dtensor.frontends.stablehlo.reader import Reader, leaves
+from dtensor.frontends.stablehlo.reader import leaves
 from dtensor.frontends.stablehlo.tokens import Attributes, Type
 from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Block, Function, Value
@@ -56,7 +57,7 @@ def _check_size(text: str) -> None:
         require(sum(1 for _ in re.finditer(r"\n *%", text)) <= MAX_OPS, f"the module has over {MAX_OPS:,} ops", remedy)
 
 
-class _ModuleReader(Reader):
+class _ModuleReader(LineReader):
     def __init__(self, text: str, file_name: str) -> None:
         super().__init__(text, file_name)
         self.annotations: dict[str, Layout] = {}

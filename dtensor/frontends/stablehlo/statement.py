@@ -62,7 +62,8 @@ class Statement:
         for name in names:
             if name in self.attrs:
                 return self.attrs[name]
-        require(default is not None, f"{self.name} has no attribute {names[0]!r}", "Add it.")
+        if default is None:
+            raise DTensorError(f"{self.name} has no attribute {names[0]!r}", "Add it.")
         return default
 
     def integer(self, *names: str, default: int | None = None) -> int:
@@ -135,9 +136,11 @@ def integers(value: Any) -> Shape:
         value = tuple(np.broadcast_to(value.array, value.type.shape).ravel().tolist())
     elif value and isinstance(value, tuple) and type(value[0]) is tuple:
         value = tuple([n for row in value for n in row])
-    if type(value) is not tuple or not all(isinstance(n, int) and abs(n) < 1 << 63 for n in value):
-        raise DTensorError(f"expected whole numbers, but found {str(value)[:60]}", "Correct the op's attributes.")
-    return value
+    for n in value if type(value) is tuple else [None]:
+        if not isinstance(n, int) or abs(n) >= 1 << 63:
+            raise DTensorError(f"expected whole numbers, but found {str(value)[:60]}", "Correct the op's attributes.")
+    found: Shape = value
+    return found
 
 
 Lowering = Callable[[Builder, Statement], Sequence[Value] | Value]

@@ -17,12 +17,13 @@ Attributes = dict[str, Any]
 
 STRING = r'"(?:[^"\\]++|\\.)*+"'
 VALUE = r"%[\w$.#-]++"
-# Types, dense constants, shardings and convolution layouts are one token each, so that they can be memoised.
+# Types, dense constants, lists of sizes, shardings and convolution layouts are one token each, so that they can be memoised.
 _TOKENS = re.compile(
     rf"""\s*+(
       [,:=(){{}}\]] | {VALUE} | tensor<[^<>]*+(?:<[^<>]*+>[^<>]*+)*+> | loc\(\#\w++\) | dense(?:_resource)?<[^>]*+>?
     | -> | [-+]?[0-9][\w.]*+(?:(?<=[eE])[-+][0-9]++)? | @?{STRING}? | [\#!@^]?[\w$.]++(?:-\w[\w$.]*+)*+
-    | \[[\w,\ ]++\]x\[[\w,\ ]++\]->\[[\w,\ ]++\] | <(?:@|mesh<[^<>]*+>)(?:[^<>"]++|{STRING})*+> | //.* | \S
+    | \[[\w,\ ]++\]x\[[\w,\ ]++\]->\[[\w,\ ]++\] | \[[0-9]{{1,18}}+(?:,\ [0-9]{{1,18}}+)*+\]
+    | <(?:@|mesh<[^<>]*+>)(?:[^<>"]++|{STRING})*+> | //.* | \S
     )""",
     re.VERBOSE,
 ).findall
@@ -51,7 +52,10 @@ class Tokens:
         self.depth = 0
 
     def load_line(self) -> None:
-        tokens = _TOKENS(self._next_line().rstrip())
+        self.load_text(self._next_line())
+
+    def load_text(self, text: str) -> None:
+        tokens = _TOKENS(text.rstrip())
         if tokens and tokens[-1].startswith("//"):
             tokens.pop()
         elif tokens and tokens[-1].startswith("dense<") and not tokens[-1].endswith(">"):
@@ -83,14 +87,16 @@ class Tokens:
         return self.pending.pop()
 
     def accept(self, token: str) -> bool:
-        if self.peek() != token:
+        pending = self.pending
+        if (pending[-1] if pending else self.peek()) != token:
             return False
-        self.pending.pop()
+        pending.pop()
         return True
 
     def follows(self, token: str) -> bool:
         """Like `accept`, but only on the current line."""
-        return bool(self.pending) and self.accept(token)
+        pending = self.pending
+        return bool(pending and pending[-1] == token and pending.pop())
 
     def expect(self, token: str) -> None:
         if (found := self.take()) != token:
@@ -180,8 +186,10 @@ class Tokens:
         """A number, bool, string, tuple or dict. Names, shardings and other dialects' attributes stay text."""
         token = self.take()
         first = token[0]
-        if first == "[" and len(token) == 1:
+        if token == "[":
             return tuple(self.until("]", self.typed_attribute))
+        if first == "[" and "x" not in token:
+            return tuple(map(int, token[1:-1].split(",")))
         if first in "0123456789-+":
             return self._number(token)
         if first in '"@':

@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 
 from dtensor.ir.builder import Builder
 from dtensor.ir.ops import Value
+from expanders.core.body import Body
 from expanders.core.signature import Signature
+from expanders.kernels.reducing import identity_of
 from layouts import Array
 
 Idiom = Callable[[Builder, Signature, Sequence[Value]], Sequence[Value] | None]
@@ -39,6 +41,19 @@ def splat(value: Value) -> Array | None:
         scalar: Array = op.sig.attrs["value"].array.reshape(())
         return scalar
     return None
+
+
+def is_identity(body: Body, value: Value) -> bool:
+    """Whether `value` is filled with the scalar that `body` leaves everything unchanged by."""
+    op = value.op
+    if op and op.sig.kind == "broadcast_in_dim":
+        op = op.operands[0].op
+    if op is None or op.sig.kind != "constant":
+        return False
+    if body not in op.sig.memo:
+        scalar, neutral = splat(value), identity_of(body)
+        op.sig.memo[body] = scalar is not None and neutral is not None and bool(scalar == neutral)
+    return bool(op.sig.memo[body])
 
 
 for _module in pkgutil.iter_modules(__path__):

@@ -6,12 +6,22 @@ from collections.abc import Sequence
 
 from dtensor.ir.builder import Builder
 from dtensor.ir.ops import Value
-from dtensor.passes.idioms import idiom, splat
+from dtensor.passes.idioms import idiom, is_identity, splat
 from dtensor.passes.idioms.indexing import counts_along
 from expanders.core.body import Body
 from expanders.core.signature import Signature
 from expanders.kernels.reducing import searched_extremum
 from layouts.shards import identity
+
+
+@idiom("reduce")
+def drop_unit_dims(builder: Builder, sig: Signature, operands: Sequence[Value]) -> Sequence[Value] | None:
+    """The gradient of a broadcast sums over dimensions of size 1, which is a reshape."""
+    if len(operands) != 2 or sig.operands[0].size != sig.results[0].size or not sig.results[0].size:
+        return None
+    if not is_identity(sig.attrs["body"], operands[1]):
+        return None
+    return [builder.reshape(operands[0], sig.results[0].shape)]
 
 
 @idiom("reduce")

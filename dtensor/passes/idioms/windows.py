@@ -8,15 +8,15 @@ import numpy as np
 
 from dtensor.ir.builder import Builder
 from dtensor.ir.ops import Op, Value
-from dtensor.passes.idioms import idiom, splat
+from dtensor.passes.idioms import idiom, is_identity, splat
 from expanders.convolution_kernel import conv_spans
 from expanders.core.body import Body
 from expanders.core.signature import Signature
+from expanders.kernels.reducing import identity_of
 from expanders.scans import UFUNCS
 from expanders.window_geometry import Span, span_attrs
 from expanders.windows import window_spans
 from layouts import Array
-from layouts.shards import identity
 
 
 @idiom("reduce_window")
@@ -31,7 +31,7 @@ def raise_scan(builder: Builder, sig: Signature, operands: Sequence[Value]) -> S
     if span.window < span.size or span not in (forward, backward) or not _may_repeat(body, splat(init)):
         return None
     scan = builder.op("cumulative", x, dim=dim, body=body, reverse=span == backward)
-    return [scan] if _is_identity(body, splat(init)) else body.inline(builder, [init, scan])
+    return [scan] if is_identity(body, init) else body.inline(builder, [init, scan])
 
 
 def _may_repeat(body: Body, init: Array | None) -> bool:
@@ -42,12 +42,6 @@ def _may_repeat(body: Body, init: Array | None) -> bool:
         return False
     with np.errstate(all="ignore"):
         return bool(body.run(init, init)[0] == init)
-
-
-def _is_identity(body: Body, init: Array | None) -> bool:
-    if init is None or not (body.reduction or body.simple in ("multiply", "xor")):
-        return False
-    return bool(init == (identity(body.reduction, init.dtype) if body.reduction else body.simple == "multiply"))
 
 
 def _padding_of(x: Value) -> Op | None:
@@ -104,10 +98,10 @@ def note_zero_init(builder: Builder, sig: Signature, operands: Sequence[Value]) 
 def start_from_the_identity(builder: Builder, sig: Signature, operands: Sequence[Value]) -> Sequence[Value] | None:
     """XLA counts an initial value any number of times, and skips the padding that holds it. So it is kept apart."""
     body: Body = sig.attrs["body"]
-    if body.simple not in ("add", "multiply", "xor") or _is_identity(body, splat(operands[1])):
+    if body.simple not in ("add", "multiply", "xor") or is_identity(body, operands[1]):
         return None
-    (x, init), attrs, neutral = operands, sig.attrs, np.asarray(body.simple == "multiply", body.args[0])
-    if x.dtype != init.dtype or not _is_identity(body, neutral) or not sig.results[0].size:
+    (x, init), attrs, neutral = operands, sig.attrs, identity_of(body)
+    if x.dtype != init.dtype or neutral is None or not sig.results[0].size:
         return None
     if sig.kind == "reduce_window" and x.rank:
         widths = [(span.low, span.high, span.base_dilation - 1) for span in window_spans(x.shape, attrs)]
@@ -150,7 +144,7 @@ def skip_neutral_padding(builder: Builder, sig: Signature, operands: Sequence[Va
     pad = _padding_of(operands[0])
     if not pad or len(operands) != 2 or not _pads_only(pad, sig.attrs["dims"]):
         return None
-    if not _is_identity(sig.attrs["body"], splat(pad.operands[1])):
+    if not is_identity(sig.attrs["body"], pad.operands[1]):
         return None
     return builder.ops("reduce", pad.operands[0], operands[1], **sig.attrs)
 

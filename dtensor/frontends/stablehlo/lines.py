@@ -1,0 +1,161 @@
+"""Reads statements that fill one line, as nearly all do, with as little parsing as it can.
+
+A line is its values and the text around them. That text is remembered with the Signature that it gave, so a line
+that differs from an earlier one only in its values costs one regular expression and one look-up. A line that
+differs in its types too is lowered afresh, but not parsed. Equal scalar constants of a block become one op.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dtensor.frontends.stablehlo.literals import tensor_type
+from dtensor.frontends.stablehlo.lowering import lower, require_types
+from dtensor.frontends.stablehlo.reader import Reader
+from dtensor.frontends.stablehlo.statement import Statement
+from dtensor.frontends.stablehlo.tokens import VALUE, Attributes
+from dtensor.ir.ops import Block, Location, Op, Value
+from dtensor.limits import MAX_OPS
+from expanders.core.emitter import type_of
+from expanders.core.signature import Signature, Types
+from layouts import TensorType
+
+_LINE = re.compile(
+    rf"[ \t]*+({VALUE})(:[0-9]++|) = ([^%]*+)(?:({VALUE})(?:(?:,| init:) ({VALUE})|)(.*+)|)", re.ASCII
+).match
+_VALUES = re.compile(f"({VALUE})").split
+_TENSOR = r"tensor<\w++>"
+_ONE_RESULT = re.compile(rf"(?:\(({_TENSOR}(?:, {_TENSOR})*+)\) -> |{_TENSOR}, )?({_TENSOR})\r?").fullmatch
+# The pretty form of an op that has no region and no tuple, with no string, dictionary or comment in it.
+_PLAIN = re.compile(
+    r"(?:(?:stablehlo|chlo)\.(?!while|return|tuple|get_tuple|reduce\((?!%\) applies))|call )[\w .,=:%@()\[\]<>+-]*+"
+).fullmatch
+_new = tuple.__new__
+
+
+class _Line(NamedTuple):
+    key: object  # all but its values' names and its location
+    text: str  # the same less its operands' types, with a % for each group of operands
+    name: str
+    has_count: bool
+    operands: tuple[Value, ...]
+    place: str
+
+
+class LineReader(Reader):
+    def __init__(self, text: str, file_name: str) -> None:
+        super().__init__(text, file_name)
+        self._has_places = " loc(" in text
+        self._seen: dict[object, Signature] = {}
+        self._spelled: dict[str, tuple[str, str, Attributes, Sequence[Any]]] = {}
+
+    def statements(self, block: Block) -> None:
+        scalars: dict[object, Value] = {}
+        while True:
+            line, number, count = None if self.pending else self._repeat(block, scalars), self.line + 1, len(block.ops)
+            results = line and self._plain(line)
+            if not results:
+                parsed = self.statement()
+                if parsed is None:
+                    return
+                # What `line` took for a location must have been one, and not the rest of a string.
+                if not line or self.pending or (line.place and not parsed.place) or parsed.operands != [*line.operands]:
+                    continue
+                results = parsed.results
+            if line and number == self.line and len(block.ops) == count + 1:
+                op = block.ops[-1]
+                if (*op.operands,) == line.operands and op.results == (*results,) and not op.regions:
+                    self._seen[line.key] = op.sig
+                    if op.sig.kind == "constant" and not op.sig.results[0].rank and not line.has_count:
+                        scalars[line.key] = op.results[0]
+
+    def _repeat(self, block: Block, scalars: dict[object, Value]) -> _Line | None:
+        """Append each line that repeats an earlier one. Returns the next, if it has the look of an op."""
+        lines, values, seen, builder = self.lines, self.values, self._seen, self.builder
+        append, file_name, has_places, place = block.ops.append, self.file_name, self._has_places, ""
+        number, next_id = self.line, builder.next_id
+        stop = min(len(lines), number + MAX_OPS - next_id)
+        operands: tuple[Value, ...]
+        key: object
+        try:
+            while number < stop and (match := _LINE(lines[number])):
+                name, count, head, first, second, tail = match.groups()
+                if name in values:
+                    return None
+                if first:
+                    if has_places:
+                        tail, place = _split_place(tail)
+                    x = values[first]
+                    if "%" in tail:
+                        pieces = _VALUES(tail)
+                        operands = tuple([values[other] for other in (first, second, *pieces[1::2]) if other])
+                        key = (count, head, tail := "%".join(pieces[::2]), *map(type_of, operands))
+                    elif second:
+                        operands = x, (y := values[second])
+                        key = (count, head, tail, x.type, y.type)
+                    else:
+                        operands, key = (x,), (count, head, tail, x.type)
+                else:
+                    if has_places:
+                        head, place = _split_place(head)
+                    operands, key = (), count + head
+                    if key in scalars:
+                        values[name] = scalars[key]
+                        number += 1
+                        next_id += 1
+                        continue
+                sig = seen.get(key)
+                if sig is None:
+                    return _new(_Line, (key, f"{head}%{tail}" if first else head, name, bool(count), operands, place))
+                number += 1
+                location = self.location_of(place, number) if place else _new(Location, (file_name, number, ""))
+                op = Op(sig, operands, next_id, location)
+                next_id += 1
+                append(op)
+                values[name] = op.results[0]
+                if count:
+                    values.update({f"{name}#{i}": x for i, x in enumerate(op.results)})
+                elif not first and sig.kind == "constant" and not sig.results[0].rank:
+                    scalars[key] = op.results[0]
+        except KeyError:  # a name that the line itself defines, or a mistake
+            pass
+        finally:
+            self.line, builder.next_id = number, next_id
+        return None
+
+    def _plain(self, line: _Line) -> Sequence[Value] | None:
+        """Lower a line of the plainest kind, which needs no parse of its operands and types."""
+        text, _, types = line.text.rpartition(" : ")
+        declared, spelled = _declared_types(types), self._spelled.get(text)
+        if not declared or line.has_count or "#" in line.name or not (spelled or _PLAIN(text)):
+            return None
+        operand_types = tuple(map(type_of, line.operands))
+        if tuple in map(type, operand_types):
+            return None
+        self.line += 1
+        if declared[0] is not None and declared[0] != operand_types:
+            require_types(operand_types, declared[0], "the operands are")
+        if spelled is None:
+            spelled = self._spelled[text] = self.spelling(text.replace("%", " "))
+        name, kind, attrs, words = spelled
+        builder, count = self.builder, len(self.builder.block.ops)
+        builder.location = self.location_of(line.place, self.line)
+        results = lower(builder, Statement(name, kind, line.operands, declared[1], attrs, words, (), self.meshes))
+        self.values[line.name] = results[0]
+        self.note_ops(count, self.line)
+        return results
+
+
+def _split_place(text: str) -> tuple[str, str]:
+    before, found, place = text.rpartition(" loc(")
+    return (before, place) if found else (text, "")
+
+
+@functools.lru_cache(1 << 12)
+def _declared_types(text: str) -> tuple[Types | None, tuple[TensorType]] | None:
+    """The operands' types if the text has them, and the result's; or None if there is not just one plain result."""
+    match = _ONE_RESULT(text)
+    return match and (match[1] and tuple(map(tensor_type, match[1].split(", "))), (tensor_type(match[2]),))

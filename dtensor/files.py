@@ -18,7 +18,7 @@ from dtensor.limits import MAX_FILE_BYTES
 from layouts import DTensorError
 
 AnyPath = str | os.PathLike[str]
-_CHUNK = 1 << 22
+_CHUNK = 1 << 16
 
 
 def read_text(path: AnyPath) -> str:
@@ -39,7 +39,7 @@ def read_text(path: AnyPath) -> str:
         except (OSError, EOFError, zlib.error) as error:
             raise DTensorError(f"the gzip file is damaged or cut off ({error})", "Copy it again.") from None
     is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    return data.decode("utf-16" if is_utf16 else "utf-8", errors="replace").removeprefix("\ufeff")
 
 
 def _read_capped(file: IO[bytes] | gzip.GzipFile, what: str) -> bytearray:

@@ -18,6 +18,7 @@ from expanders.core.signature import Signature
 from layouts import DTensorError, Layout
 
 FLOP_SLACK = 1.02
+SWELLING = 64
 
 
 def find_candidates(
@@ -72,8 +73,9 @@ def _where_pending_is_spent(nodes: Sequence[Node]) -> tuple[set[Value], set[Node
     spent: set[Value] = set()
     sums: set[Node] = set()
     for node in reversed(nodes):
-        roles = node.sig.memo.get(_roles) or node.sig.memo.setdefault(_roles, _roles(node.sig))
-        stops, shrinks, joins = roles
+        if not node.operands:
+            continue
+        stops, shrinks, joins = node.sig.memo.get(_roles) or node.sig.memo.setdefault(_roles, _roles(node.sig))
         if node.sig.kind == "divide" and not splat(node.operands[1]):
             # Over a zero, parts of opposite signs would add up to NaN where their sum gives an infinity.
             spent.update(node.operands)
@@ -92,11 +94,16 @@ def _where_pending_is_spent(nodes: Sequence[Node]) -> tuple[set[Value], set[Node
 
 def _roles(sig: Signature) -> tuple[list[int], bool, bool]:
     """The operands that stop a pending reduction; whether carrying one can pay here; whether several can meet."""
-    is_swelling = sig.kind == "broadcast_in_dim" and sig.results[0].size >= 64 * sig.operands[0].size
-    sets = () if is_swelling else sig.expander.carriers(sig)
-    carriers = {i for operands in sets for i in operands}
-    stops = [i for i in range(len(sig.operands)) if i not in carriers]
+    # Reducing what a broadcast swells so far costs next to nothing, and spares Settle many choices.
+    is_swelling = sig.kind == "broadcast_in_dim" and sig.results[0].size >= SWELLING * sig.operands[0].size
     only_relabels = sig.expander.is_elementwise or sig.kind in ("reshape", "transpose", "broadcast_in_dim")
+    return _roles_of(() if is_swelling else tuple(sig.expander.carriers(sig)), len(sig.operands), only_relabels)
+
+
+@functools.cache
+def _roles_of(sets: tuple[tuple[int, ...], ...], count: int, only_relabels: bool) -> tuple[list[int], bool, bool]:
+    carriers = {i for operands in sets for i in operands}
+    stops = [i for i in range(count) if i not in carriers]
     return stops, bool(carriers) and not only_relabels, any(len(operands) > 1 for operands in sets)
 
 

@@ -40,12 +40,12 @@ def firm_axes(nodes: Sequence[Node], spread: Spread) -> dict[Node, int]:
             firm[node] = steady
         if offered != steady:
             loosened.append((node, offered & ~steady))
-    loose = dict.fromkeys(touching, 0)
+    unloosened = {x: options[x].bits for x in touching}
     while loosened:
         node, axes = loosened.pop()
         for x in (*node.operands, *node.results):
-            if new := axes & options[x].bits & ~loose.get(x, -1):
-                loose[x] |= new
+            if new := axes & unloosened.get(x, 0):
+                unloosened[x] ^= new
                 for neighbour in touching[x]:
                     if lost := firm.get(neighbour, 0) & new:
                         firm[neighbour] ^= lost

@@ -62,12 +62,16 @@ class _Site(NamedTuple):
     steps: Sequence[_Step]
     runs: float  # how often its block does
 
-    def cuts(self) -> Iterator[tuple[Value, Cut]]:
-        yield from ((x, self.cut) for op in self.borders for x in (*op.operands, *op.results))
-        for op, operands, result in self.steps:
-            yield from (
-                (x, cut) for x, cut in zip((*op.operands, *op.results), (*operands, result), strict=True) if cut
-            )
+    def is_sharded(self, plan: Plan) -> bool:
+        """Whether the plan makes or takes any of the site's values split along the cut."""
+        cuts = [(op, [self.cut] * (len(op.operands) + len(op.results))) for op in self.borders]
+        for op, along in cuts + [(op, [*operands, result]) for op, operands, result in self.steps]:
+            layouts = [list(map(plan.made.get, (*op.operands, *op.results)))]
+            if strategy := plan.strategies.get(op):
+                layouts.append([*strategy.operands, *strategy.results])
+            if any(x and cut and x.dims[cut.dim] for each in layouts for x, cut in zip(each, along, strict=True)):
+                return True
+        return False
 
     def weights(self) -> Iterator[Value]:
         """On the far side of each contraction, what is cut or joined in place of `fused`."""
@@ -90,12 +94,7 @@ def split_projections(plan: Plan) -> Graph | None:
     served = Counter[Value]()  # the elements of activations that each weight's cut saves cutting
     for site in sites:
         served.update(dict.fromkeys(site.weights(), site.fused.type.size * site.runs))
-    sites = [
-        site
-        for site in sites
-        if any(x.type.size < served[x] for x in site.weights())
-        and any(plan.value_layouts[x].dims[cut.dim] for x, cut in site.cuts())
-    ]
+    sites = [site for site in sites if any(x.type.size < served[x] for x in site.weights()) and site.is_sharded(plan)]
     if not sites:
         return None
     splitter = _Splitter(graph)
@@ -115,7 +114,7 @@ def _sites(block: Block, runs: float) -> Iterator[_Site]:
         return  # as most blocks do, before the work of finding every value's users
     users: dict[Value, list[Op | None]] = defaultdict(list)
     for op in block.ops:
-        for x in inputs_of(op):
+        for x in inputs_of(op) if op.regions else op.operands:
             users[x].append(op)
     for x in block.results:
         users[x].append(None)

@@ -112,15 +112,15 @@ class Problem:
             for x, layouts in zip(node.results, gives):  # noqa: B905
                 made[x] = (variable if layouts.varies else FIXED, layouts)
             is_at_top = node.scope is root and (node.op or not self.flow.homes)
-            for i, x in enumerate(node.operands):
-                layouts = takes[i]
+            for i in reversed(range(len(takes))):
+                x, layouts = node.operands[i], takes[i]
                 while (view := views.get(x)) and view.operands:
                     x, layouts = view.operands[0], through_view(view.sig, layouts)
                 if view:
                     continue
                 end = (variable if layouts.varies else FIXED, layouts)
                 ends = uses.setdefault(x, []) if is_at_top else self._uses_near(node, i, x)
-                if end not in ends[-1:]:
+                if not ends or ends[-1] != end:
                     ends.append(end)
 
     def _uses_near(self, node: Node, index: int, x: Value) -> list[End]:

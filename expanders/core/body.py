@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from expanders.core.emitter import Emitter, V
-from expanders.core.signature import Signature, require
+from expanders.core.signature import Signature
 from expanders.core.template import Local, LocalEmitter
-from layouts import Array, TensorType
+from layouts import Array, DTensorError, TensorType
 from layouts.types import DType, kind_of
 
 
@@ -29,12 +29,9 @@ class Body(NamedTuple):
         emit = LocalEmitter(TensorType((), dtype) for dtype in dtypes)
         template = emit.finish(function(emit, *emit.operands))
         for sig, _ in template.steps:
-            require(
-                (sig.expander.is_elementwise or sig.kind in ("constant", "bitcast_convert"))
-                and not sig.results[0].rank,
-                f"a reducer or comparator cannot hold {sig}",
-                "Use only elementwise ops on scalars there.",
-            )
+            if not (sig.expander.is_elementwise or sig.kind in ("constant", "bitcast_convert")) or sig.results[0].rank:
+                remedy = "Use only elementwise ops on scalars there."
+                raise DTensorError(f"a reducer or comparator cannot hold {sig}", remedy)
         return Body(dtypes, template.steps, template.results)
 
     @staticmethod

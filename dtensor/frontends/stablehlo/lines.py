@@ -2,7 +2,7 @@
 
 A line is its values and the text around them. That text is remembered with the Signature that it gave, so a line
 that differs from an earlier one only in its values costs one regular expression and one look-up. A line that
-differs in its types too is lowered afresh, but not parsed. Equal scalar constants of a block become one op.
+differs in its types too is not parsed, and mostly not lowered either. Equal scalar constants of a block become one op.
 """
 
 from __future__ import annotations
@@ -20,11 +20,12 @@ from dtensor.frontends.stablehlo.tokens import VALUE, Attributes
 from dtensor.ir.ops import Block, Location, Op, Value
 from dtensor.limits import MAX_OPS
 from expanders.core.emitter import type_of
-from expanders.core.signature import Signature, Types
-from layouts import TensorType
+from expanders.core.signature import Signature, Types, signature
+from layouts import DTensorError, TensorType
+from layouts.types import DYNAMIC
 
 _LINE = re.compile(
-    rf"[ \t]*+({VALUE})(:[0-9]++|) = ([^%]*+)(?:({VALUE})(?:(?:,| init:) ({VALUE})|)(.*+)|)", re.ASCII
+    rf"[ \t]*+(%[\w$.-]++)(:[0-9]++|) = ([^%]*+)(?:({VALUE})(?:(?:,| init:) ({VALUE})|)(.*+)|)", re.ASCII
 ).match
 _VALUES = re.compile(f"({VALUE})").split
 _TENSOR = r"tensor<\w++>"
@@ -36,9 +37,15 @@ _PLAIN = re.compile(
 _new = tuple.__new__
 
 
+_Declared = tuple[Types | None, tuple[TensorType]]
+_SHAPE_FREE = ("broadcast_in_dim", "dot_general", "reduce", "reshape", "transpose")
+"""With the elementwise ones, the ops whose lowering takes nothing from shapes but a `shape` attribute."""
+
+
 class _Line(NamedTuple):
     key: object  # all but its values' names and its location
-    text: str  # the same less its operands' types, with a % for each group of operands
+    text: str  # the same less its types, with a % for each group of operands
+    declared: _Declared | None
     name: str
     has_count: bool
     operands: tuple[Value, ...]
@@ -50,6 +57,7 @@ class LineReader(Reader):
         super().__init__(text, file_name)
         self._has_places = " loc(" in text
         self._seen: dict[object, Signature] = {}
+        self._models: dict[str, Signature] = {}
         self._spelled: dict[str, tuple[str, str, Attributes, Sequence[Any]]] = {}
 
     def statements(self, block: Block) -> None:
@@ -109,7 +117,12 @@ class LineReader(Reader):
                         continue
                 sig = seen.get(key)
                 if sig is None:
-                    return _new(_Line, (key, f"{head}%{tail}" if first else head, name, bool(count), operands, place))
+                    text, _, types = (f"{head}%{tail}" if first else head).rpartition(" : ")
+                    declared = None if count else _declared_types(types)
+                    sig = declared and text in self._models and _reshaped(self._models[text], operands, *declared)
+                    if not sig:
+                        return _new(_Line, (key, text, declared, name, bool(count), operands, place))
+                    seen[key] = sig
                 number += 1
                 location = self.location_of(place, number) if place else _new(Location, (file_name, number, ""))
                 op = Op(sig, operands, next_id, location)
@@ -128,9 +141,8 @@ class LineReader(Reader):
 
     def _plain(self, line: _Line) -> Sequence[Value] | None:
         """Lower a line of the plainest kind, which needs no parse of its operands and types."""
-        text, _, types = line.text.rpartition(" : ")
-        declared, spelled = _declared_types(types), self._spelled.get(text)
-        if not declared or line.has_count or "#" in line.name or not (spelled or _PLAIN(text)):
+        text, declared, spelled = line.text, line.declared, self._spelled.get(line.text)
+        if not declared or not (spelled or _PLAIN(text)):
             return None
         operand_types = tuple(map(type_of, line.operands))
         if tuple in map(type, operand_types):
@@ -146,7 +158,28 @@ class LineReader(Reader):
         results = lower(builder, Statement(name, kind, line.operands, declared[1], attrs, words, (), self.meshes))
         self.values[line.name] = results[0]
         self.note_ops(count, self.line)
+        op = results[0].op
+        if op and op.sig.kind == kind and op.operands == line.operands:
+            if op.sig.expander.is_elementwise or kind in _SHAPE_FREE:
+                self._models[text] = op.sig
         return results
+
+
+def _reshaped(
+    model: Signature, operands: Sequence[Value], declared: Types | None, results: tuple[TensorType]
+) -> Signature | None:
+    """The signature of a line that differs from the model's only in its static shapes, if it is a correct one."""
+    types, attrs = tuple(map(type_of, operands)), model.attrs
+    if len(types) != len(model.operands) or (declared and declared != types):
+        return None
+    for new, old in zip(types + results, model.operands + model.results):  # noqa: B905
+        if type(new) is tuple or new.dtype is not old.dtype or DYNAMIC in new.shape:
+            return None
+    try:
+        sig = signature(model.expander, types, {**attrs, "shape": results[0].shape} if "shape" in attrs else attrs)
+    except DTensorError:
+        return None
+    return sig if sig.results == results else None
 
 
 def _split_place(text: str) -> tuple[str, str]:
@@ -155,7 +188,7 @@ def _split_place(text: str) -> tuple[str, str]:
 
 
 @functools.lru_cache(1 << 12)
-def _declared_types(text: str) -> tuple[Types | None, tuple[TensorType]] | None:
+def _declared_types(text: str) -> _Declared | None:
     """The operands' types if the text has them, and the result's; or None if there is not just one plain result."""
     match = _ONE_RESULT(text)
     return match and (match[1] and tuple(map(tensor_type, match[1].split(", "))), (tensor_type(match[2]),))

@@ -43,8 +43,9 @@ class Meshes:
         if not given or not ranks:
             return [None] * len(ranks)
         texts = given if isinstance(given, tuple) else tilings.split_tuple(str(given), len(ranks))
-        require(len(texts) == len(ranks), f"{len(texts)} shardings are given for {len(ranks)} values", "Give one each.")
-        return [self.layout(str(text), rank) for text, rank in zip(texts, ranks, strict=True)]
+        if len(texts) != len(ranks):
+            raise DTensorError(f"{len(texts)} shardings are given for {len(ranks)} values", "Give one each.")
+        return list(map(self.layout, map(str, texts), ranks))
 
     def layout(self, text: str, rank: int) -> Layout | None:
         """The layout of a sharding in either notation, or None if it says nothing."""

@@ -20,13 +20,15 @@ VALUE = r"%[\w$.#-]++"
 # Types, dense constants, lists of sizes, shardings and convolution layouts are one token each, so that they can be memoised.
 _TOKENS = re.compile(
     rf"""\s*+(
-      [,:=(){{}}\]] | {VALUE} | tensor<[^<>]*+(?:<[^<>]*+>[^<>]*+)*+> | loc\(\#\w++\) | dense(?:_resource)?<[^>]*+>?
+      [,:=(){{}}\]] | {VALUE} | tensor<[^<>]*+(?:<[^<>]*+>[^<>]*+)*+>
+    | sdy\.sharding\ =\ \#sdy\.sharding<@(?:[^<>"]++|{STRING})*+> | loc\(\#\w++\) | dense(?:_resource)?<[^>]*+>?
     | -> | [-+]?[0-9][\w.]*+(?:(?<=[eE])[-+][0-9]++)? | @?{STRING}? | [\#!@^]?[\w$.]++(?:-\w[\w$.]*+)*+
     | \[[\w,\ ]++\]x\[[\w,\ ]++\]->\[[\w,\ ]++\] | \[[0-9]{{1,18}}+(?:,\ [0-9]{{1,18}}+)*+\]
     | <(?:@|mesh<[^<>]*+>)(?:[^<>"]++|{STRING})*+> | //.* | \S
     )""",
     re.VERBOSE,
 ).findall
+_SHARDING = "sdy.sharding = #sdy.sharding<@"
 _CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
 _STRUCTS = {"gather", "scatter", "dot", "ragged_dot", "channel_handle"}
 _CHECK_TEXT = "Check the text there, or print the module again."
@@ -168,6 +170,8 @@ class Tokens:
         return dict(self.until(closer, self._entry))
 
     def _entry(self) -> tuple[str, Any]:
+        if self.peek().startswith(_SHARDING):
+            return "sdy.sharding", self.pending.pop()[len(_SHARDING) - 2 :]
         return unquote(self.take()), self.typed_attribute() if self.accept("=") else True
 
     def typed_attribute(self) -> Any:

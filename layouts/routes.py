@@ -9,7 +9,9 @@ group fuse into a *deal*, which permutes each piece straight to its last owner.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from typing import NamedTuple
 
 from layouts.layout import Layout
@@ -67,8 +69,11 @@ def route(source: Layout, target: Layout) -> Route:
     return Route(tuple([s._replace(splits=renumbered(s.splits), joins=renumbered(s.joins)) for s in steps]), multiples)
 
 
+@functools.cache
 def route_shares(source: Layout, target: Layout) -> list[tuple[Axes, float]]:
     """The axes and share of each collective of `route`, which is all that a price needs."""
+    if not source.bits and not source.partial:
+        return []
     steps = _of_changed_dims(source, target)
     if steps is None:
         steps = route(source, target).steps
@@ -77,7 +82,8 @@ def route_shares(source: Layout, target: Layout) -> list[tuple[Axes, float]]:
 
 def _of_changed_dims(source: Layout, target: Layout) -> tuple[Step, ...] | None:
     """Steps whose cuts count only the dimensions that change, so that tensors of any rank share the work."""
-    changes = tuple([change for change in zip(source.dims, target.dims, strict=True) if change[0] != change[1]])
+    pairs = zip(source.dims, target.dims, strict=True)
+    changes = tuple(itertools.compress(pairs, map(operator.ne, source.dims, target.dims)))
     return _by_digits(changes, source.partial, target.partial, source.reduction == target.reduction)
 
 

@@ -28,7 +28,7 @@ def find_candidates(
     found: dict[Node, Candidates] = {}
     memo: dict[object, Candidates] = {}
     spent, sums = _where_pending_is_spent(nodes)
-    demands = functools.cache(lambda: {x: node.sig.attrs.get("layout") for node in nodes for x in node.operands})
+    demands = functools.cache(lambda: _demands(nodes))
     options, direct, detouring, known_at, _ = spread
     firm_at = firm_axes(nodes, spread) if model.must_divide and direct is options else {}
     arriving: dict[Value, Options] = {}  # the options of the values that can come with a reduction pending
@@ -36,15 +36,12 @@ def find_candidates(
     while True:
         grew = False
         for node in nodes:
-            sig = node.sig
+            sig, known = node.sig, known_at[node]
             if has_no_pending(node.operands):
                 if node.is_view:
                     continue
-                known = known_at[node]
-            else:
-                known = known_at[node]
-                if node not in sums or sum(map(arriving.__contains__, node.operands)) > 1:
-                    known = (*map(arriving.get, node.operands, known), *known[len(node.operands) :])
+            elif node not in sums or sum(map(arriving.__contains__, node.operands)) > 1:
+                known = (*map(arriving.get, node.operands, known), *known[len(node.operands) :])
             demanded = demands().get(node.results[0]) if sig.expander.may_run_whole else None
             plain = None
             if has_detours and sig.expander.flops:
@@ -63,6 +60,16 @@ def find_candidates(
                     grew |= after is not before and node.op is None
         if not grew:
             return found
+
+
+def _demands(nodes: Sequence[Node]) -> dict[Value, Layout | None]:
+    """The layout that an annotation asks of each value, or of what elementwise ops make from it."""
+    demands: dict[Value, Layout | None] = {}
+    for node in reversed(nodes):
+        layout = demands.get(node.results[0]) if node.sig.expander.is_elementwise else node.sig.attrs.get("layout")
+        for x in node.operands:
+            demands.setdefault(x, layout)
+    return demands
 
 
 def _where_pending_is_spent(nodes: Sequence[Node]) -> tuple[set[Value], set[Node]]:

@@ -11,8 +11,8 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from operator import attrgetter, itemgetter
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +23,9 @@ from dtensor.passes.costs import CostModel
 from dtensor.passes.flow import Flow, Node, Scope, only_slices
 from dtensor.passes.solver import minimise
 from dtensor.passes.symmetry import fold
+from dtensor.passes.tables import Tables, Weight
 from expanders.core.expander import Strategy
-from layouts import Array, Shape, TensorType
+from layouts import Shape, TensorType
 
 SHARED_ENTRIES = 1 << 18  # over the number of nodes, this bounds the table of a value with several users
 MIN_SHARED_TABLE = 1 << 10
@@ -33,13 +34,6 @@ FIXED = -1
 
 End = tuple[int, Column]
 """A producer's or user's variable (FIXED if it has only one layout here), and its layout under each choice."""
-
-
-class Weight(NamedTuple):
-    """How often a move runs. One that grows an operand which a loop only slices stays in the loop."""
-
-    times: float
-    growing: float  # a further factor for such a move
 
 
 ONCE = Weight(1, 1)
@@ -55,18 +49,18 @@ class Problem:
         self.sizes: list[int] = []
         self.factors: list[Factor] = []
         self._offered, self._max_table = candidates, max(SHARED_ENTRIES // (len(nodes) + 16), MIN_SHARED_TABLE)
-        self._choices: dict[Node, tuple[int, Candidates]] = {}
+        self._variables: dict[Node, int] = {}
         self._made: dict[Value, End] = {}
         self._uses: dict[Value, list[End]] = {}  # at the top level
         self._inner_uses: dict[tuple[Value, Scope, float], list[End]] = {}
         self._links: dict[Value, Node] = {}  # from a value to an elementwise op on it alone
-        self._own: dict[int, tuple[Candidates, float, float]] = {}  # of each variable, as `_own_costs` takes them
-        self._tables: dict[object, Array] = {}
+        self._own: dict[int, tuple[Candidates, float, float]] = {}  # of each variable, as `Tables.of_node` takes them
+        self._tables = Tables(model)
         self._views = {node.results[0]: node for node in nodes if node.is_view}
         self._use_counts = Counter(itertools.chain.from_iterable([node.operands for node in nodes]))
         self._add_nodes(nodes)
         for variable, own in self._own.items():
-            self.factors.append(((variable,), _own_costs(*own)))
+            self.factors.append(((variable,), self._tables.of_node(*own)))
         for x, uses in self._uses.items():
             made = self._made[x]
             if made[0] != FIXED or uses[0][0] != FIXED or len(uses) > 1:
@@ -82,11 +76,10 @@ class Problem:
         else:
             classes, sizes, factors = fold(self.sizes, factors)
             picks = np.array(minimise(sizes, factors))[classes].tolist()
-        picks.append(0)  # at FIXED
         nodes = list(itertools.filterfalse(attrgetter("is_view"), self.flow.nodes))
         choices = dict(zip(nodes, map(attrgetter("first"), map(self._offered.__getitem__, nodes)), strict=True))
-        for node, (variable, candidates) in self._choices.items():
-            choices[node] = candidates.strategies[picks[variable]]
+        for node, variable in self._variables.items():
+            choices[node] = self._offered[node].strategies[picks[variable]]
         return choices
 
     def _rents(self, held: Collection[Value], rent: float) -> list[Factor]:
@@ -99,15 +92,14 @@ class Problem:
         return len(self.sizes) - 1
 
     def _add_nodes(self, nodes: Sequence[Node]) -> None:
-        """Users come before producers, so that each node knows what is wanted of it."""
+        """Last first, so that a node's uses are known when it is reached."""
         offered, root, views, made, uses = self._offered, self.flow.root, self._views, self._made, self._uses
         for node in reversed(nodes):
             if node.is_view:
                 continue
             candidates, variable = offered[node], FIXED
             if len(candidates.strategies) > 1:
-                variable = self._add_choice(node, candidates)
-                self._choices[node] = (variable, candidates)
+                variable = self._variables[node] = self._add_choice(node, candidates)
             takes, gives = candidates.columns()
             for x, layouts in zip(node.results, gives):  # noqa: B905
                 made[x] = (variable if layouts.varies else FIXED, layouts)
@@ -141,13 +133,13 @@ class Problem:
     def _add_choice(self, node: Node, candidates: Candidates) -> int:
         """A variable for the node. It is that of the next op if the two make a chain."""
         sig, weight = node.sig, node.scope.weight
-        local_bytes = (sig.results or sig.operands)[-1].nbytes * self.model.per_local_byte * weight
+        local_cost = (sig.results or sig.operands)[-1].nbytes * self.model.per_local_byte * weight
         variable = self._chained(node, candidates)
         if variable == FIXED:
             variable = self._variable(len(candidates.strategies))
         else:
-            local_bytes += self._own[variable][2]
-        self._own[variable] = (candidates, weight, local_bytes)
+            local_cost += self._own[variable][2]
+        self._own[variable] = (candidates, weight, local_cost)
         if sig.expander.is_elementwise:
             arrays = {x for x in node.operands if x.type.rank}
             if len(arrays) == 1 and (x := arrays.pop()).type.nbytes >= sig.results[0].nbytes:
@@ -159,12 +151,11 @@ class Problem:
         user = self._links.get(x := node.results[0]) if len(node.results) == 1 and node.op else None
         if user is None or user.scope is not node.scope or self._use_counts[x] != user.operands.count(x):
             return FIXED
-        variable, theirs = self._choices[user]
-        made = candidates.columns()[1][0]
-        if any(y is x and wanted is not made for y, wanted in zip(user.operands, theirs.columns()[0])):  # noqa: B905
+        uses: dict[Any, list[End]] = self._uses if node.scope is self.flow.root else self._inner_uses
+        key = x if uses is self._uses else (x, node.scope, 1)
+        if uses.get(key) != [(self._variables[user], candidates.columns()[1][0])]:
             return FIXED
-        self._uses.pop(x, None) or self._inner_uses.pop((x, node.scope, 1), None)
-        return variable
+        return uses.pop(key)[0][0]
 
     def _add_moves(self, whole: TensorType, made: End, uses: list[End], weight: Weight) -> None:
         if made[0] == FIXED and len(uses) > 1:  # a use that always gets the value as it is made needs no copy
@@ -186,58 +177,10 @@ class Problem:
                 self._add_table(whole, ends, _scope(ends), weight, paid=len(ends) - 1)
 
     def _add_table(self, whole: TensorType, ends: list[End], scope: Shape, weight: Weight, paid: int = 1) -> None:
-        """The first `paid` ends are there already; each of the others comes from the cheapest before it."""
-        variables, layouts = zip(*ends)  # noqa: B905
+        variables, columns = zip(*ends, strict=True)
         axes = tuple(map((*scope, FIXED).index, variables))
-        table = self._tables.get(key := (whole, axes, layouts, len(scope), weight, paid))
-        if table is None:
-            table = self._tables[key] = self._table(*key)
-        self.factors.append((scope, table))
-
-    def _table(
-        self, whole: TensorType, axes: Shape, layouts: Sequence[Column], rank: int, weight: Weight, paid: int
-    ) -> Array:
-        indices = list(map(_index, axes, itertools.repeat(rank), layouts))
-        total: Array | None = None
-        for i in range(paid, len(axes)):
-            cheapest: Array | None = None
-            for j in range(i):
-                prices = self._prices(whole, layouts[j], layouts[i], weight.growing)[indices[j], indices[i]]
-                cheapest = prices if cheapest is None else np.minimum(cheapest, prices)
-            total = cheapest if total is None else total + cheapest
-        assert total is not None
-        return total if weight.times == 1 else total * weight.times
-
-    def _prices(self, whole: TensorType, sources: Column, targets: Column, growing: float) -> Array:
-        key = (whole, sources.distinct, targets.distinct, growing)
-        prices = self._tables.get(key)
-        if prices is None:
-            move = self.model.of_move
-            prices = np.array([[move(whole, a, b) for b in targets.distinct] for a in sources.distinct])
-            if growing != 1:
-                prices[
-                    np.greater.outer([a.shards for a in sources.distinct], [b.shards for b in targets.distinct])
-                ] *= growing
-            self._tables[key] = prices
-        return prices
+        self.factors.append((scope, self._tables.of_moves(whole, columns, axes, len(scope), weight, paid)))
 
 
 def _scope(ends: list[End]) -> Shape:
-    return tuple(sorted(set(map(itemgetter(0), ends)) - {FIXED}))
-
-
-@functools.cache
-def _own_costs(candidates: Candidates, weight: float, local_bytes: float) -> Array:
-    """What a node's strategies cost, and the share of its last result, or else its operand, that a device holds."""
-    takes, gives = candidates.columns()
-    layouts = (gives[-1] if gives else takes[0]).layouts
-    costs = candidates.costs or [0] * len(layouts)
-    return np.array([cost * weight + local_bytes / layout.shards for cost, layout in zip(costs, layouts, strict=True)])
-
-
-@functools.cache
-def _index(axis: int, rank: int, layouts: Column) -> Array:
-    """For each choice along `axis` of a table, the place of its layout in `layouts.distinct`; past the last axis, 0."""
-    if axis == rank:
-        return np.zeros((1,) * rank, np.intp)
-    return np.array(layouts.index).reshape([-1 if d == axis else 1 for d in range(rank)])
+    return tuple(sorted(dict(ends).keys() - {FIXED}))

@@ -9,8 +9,8 @@ import pydantic
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from dtensor.frontends.stored.documents import reading, validated
-from dtensor.passes.accounting import executed, written_bytes
-from dtensor.passes.costs import CostModel
+from dtensor.passes.expansion.accounting import executed, written_bytes
+from dtensor.passes.planning.costs import CostModel
 from layouts import DTensorError, Mesh
 from layouts.errors import did_you_mean
 

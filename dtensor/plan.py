@@ -5,26 +5,23 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Mapping
-from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
 
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Cluster, Op, Value, operands_of, results_of
-from dtensor.passes.candidates import Candidates
-from dtensor.passes.costs import CostModel
-from dtensor.passes.flow import Flow, Node
-from dtensor.passes.variables import bind_variables
+from dtensor.ir.ops import Block, Cluster, Op, Value, results_of
+from dtensor.passes.planning.columns import Candidates
+from dtensor.passes.planning.costs import CostModel
+from dtensor.passes.planning.flow import Flow, Node
+from dtensor.passes.planning.variables import bind_variables
 from expanders.core.expander import Strategy, view_strategy
 from layouts import DTensorError, Layout, Mesh
 
 if TYPE_CHECKING:
     from dtensor.files import AnyPath
-    from dtensor.passes.accounting import Collective
+    from dtensor.passes.expansion.accounting import Collective
     from dtensor.program import Program
     from dtensor.report.origins import Origins
     from dtensor.report.why import Explanation
-
-_slots_of = attrgetter("slots")
 
 
 class Plan:
@@ -56,11 +53,13 @@ class Plan:
             bind_variables(self)
 
     def _adopt(self, choices: Mapping[Node, Strategy]) -> None:
-        joined, ties = itertools.chain.from_iterable, list(filter(_slots_of, choices))
-        self.made.update(zip(joined(map(results_of, choices)), joined(map(results_of, choices.values())), strict=True))
-        self.strategies.update(filter(itemgetter(0), zip(map(attrgetter("op"), choices), choices.values(), strict=True)))
-        wanted = joined(map(operands_of, map(choices.__getitem__, ties)))
-        self.wanted.update(zip(joined(map(_slots_of, ties)), wanted, strict=True))
+        joined, strategies = itertools.chain.from_iterable, choices.values()
+        self.made.update(zip(joined(map(results_of, choices)), joined(map(results_of, strategies)), strict=True))
+        for node, strategy in choices.items():
+            if node.op:
+                self.strategies[node.op] = strategy
+            else:
+                self.wanted.update(zip(node.slots, strategy.operands, strict=True))
 
     def choose(self, node: Node, strategy: Strategy) -> None:
         """Overrule one decision, while the plan is being made."""
@@ -142,7 +141,7 @@ class Plan:
     @functools.cached_property
     def program(self) -> Program:
         """The plan's expansion."""
-        from dtensor.passes.expand import expand
+        from dtensor.passes.expansion.expand import expand
 
         return expand(self)
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Block, Location, Move, Op, Value
-from dtensor.passes import accounting
-from dtensor.passes.accounting import Collective, Cost
+from dtensor.passes.expansion import accounting
+from dtensor.passes.expansion.accounting import Collective, Cost
 from dtensor.plan import Plan
 from layouts import DTensorError, Layout
 from layouts.errors import did_you_mean

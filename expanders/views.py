@@ -13,7 +13,7 @@ from layouts import Array, Shape, TensorType
 def _broadcast_type(x: TensorType, shape: Shape, dims: Shape) -> TensorType:
     require_dims(dims, len(shape))
     require(
-        len(dims) == x.rank and (not dims or all([n in (1, shape[d]) for n, d in zip(x.shape, dims, strict=True)])),
+        len(dims) == x.rank and all(n in (1, shape[d]) for n, d in zip(x.shape, dims, strict=True)),
         "each dimension must have size 1 or the size that it is broadcast to",
     )
     return x.with_shape(shape)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dtensor as dt
-from dtensor.passes.projections import split_projections
+from dtensor.passes.planning.projections import split_projections
 
 MESH = dt.Mesh({"model": 4})
 WIDTH = 16

@@ -7,7 +7,7 @@ import pytest
 
 import dtensor as dt
 from dtensor.ir.builder import Builder
-from dtensor.passes.simplify import simplify
+from dtensor.passes.rewriting.simplify import simplify
 from tests.support import random_layout, random_mesh
 
 KINDS = ["pad", "join", "roll", "sum", "reverse", "reverse", "update", "source", "stencil", "spread", "mirror"]

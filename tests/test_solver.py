@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import dtensor as dt
-from dtensor.passes.solver import minimise
-from dtensor.passes.symmetry import fold
+from dtensor.passes.solving.solver import minimise
+from dtensor.passes.solving.symmetry import fold
 from tests.support import random_layout
 
 

@@ -10,7 +10,7 @@ from jax import export, lax
 
 import dtensor as dt
 from dtensor.frontends.stablehlo import call_module
-from dtensor.passes.refine import refine
+from dtensor.passes.rewriting.refine import refine
 from tests.stablehlo_support import assert_close, normal
 
 MESH = dt.Mesh({"a": 2})

@@ -8,8 +8,8 @@ import pytest
 
 import dtensor as dt
 from dtensor.backends.rule_check import check_rule
-from dtensor.passes.simplify import simplify
-from expanders.window_geometry import Span
+from dtensor.passes.rewriting.simplify import simplify
+from expanders.windows.geometry import Span
 from tests import window_cases as cases
 from tests.support import random_mesh
 
@@ -79,7 +79,7 @@ def test_flops_count_only_products_of_elements():
 
 
 def test_the_kernel_works_through_a_large_input_in_parts(monkeypatch):
-    monkeypatch.setattr("expanders.convolution_kernel._PATCH_ELEMENTS", 500)
+    monkeypatch.setattr("expanders.windows.convolution_kernel._PATCH_ELEMENTS", 500)
     case = cases.convolution([SAME, Span(5, 2)], batch=3, feature_groups=2)
     np.testing.assert_array_equal(graph_of(case, LINE, "_,_,_,_").run(*case.arrays), case.reference(*case.arrays))
 

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from expanders.core.body import Body
-from expanders.window_geometry import Span
+from expanders.windows.geometry import Span
 from tests.op_table import Case
 
 F32 = np.dtype("float32")

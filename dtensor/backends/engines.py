@@ -103,7 +103,7 @@ def moved(x: ShardedArray, layout: Layout, home: Engine) -> ShardedArray:
 
 @functools.lru_cache(maxsize=256)
 def _relayout_program(whole: TensorType, source: Layout, target: Layout) -> Program:
-    from dtensor.passes.propagate import partition
+    from dtensor.passes.planning.propagate import partition
 
     builder = Builder("relayout")
     return partition(builder.finish(builder.input("x", whole)).annotate("x", source).annotate("out0", target))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dtensor.ir.ops import Block
-from dtensor.passes.accounting import written_bytes
+from dtensor.passes.expansion.accounting import written_bytes
 from dtensor.report.text import amount
 from layouts import DTensorError
 

@@ -13,7 +13,7 @@ from dtensor.backends.local import LocalFabric
 from dtensor.backends.room import require_room_for_results
 from dtensor.backends.stateful import cells_for
 from dtensor.ir.graph import Graph
-from dtensor.passes.refine import refine
+from dtensor.passes.rewriting.refine import refine
 from layouts import Array
 
 

@@ -146,7 +146,7 @@ def search(devices: int | None, output: str | None, **options: Any) -> None:
     """Choose the layouts that are not given."""
     import time
 
-    from dtensor.passes.search import search
+    from dtensor.passes.planning.search import search
 
     source = _source(options, output)
     if devices and source.mesh:

@@ -11,8 +11,8 @@ from typing import Any
 
 from dtensor.frontends.load import load_any
 from dtensor.ir.graph import Graph
-from dtensor.passes.expand import expand
-from dtensor.passes.propagate import partition
+from dtensor.passes.expansion.expand import expand
+from dtensor.passes.planning.propagate import partition
 from dtensor.plan import Plan
 from dtensor.program import Program
 from expanders.core.registry import lookup
@@ -82,7 +82,7 @@ class Source:
         if default and mesh and str(mesh) == str(default):
             mesh = default  # which has the file's device order
         if self.free:
-            from dtensor.passes.search import unannotated
+            from dtensor.passes.planning.search import unannotated
 
             graph = unannotated(graph).copy(mesh=default)
         for path in self.layouts:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dtensor.files import AnyPath, read_text
 from dtensor.frontends.stablehlo import read_stablehlo
 from dtensor.ir.graph import Graph
-from dtensor.passes.refine import refine
+from dtensor.passes.rewriting.refine import refine
 from dtensor.plan import Plan
 from layouts import DTensorError
 

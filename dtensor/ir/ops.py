@@ -11,7 +11,6 @@ from expanders.core.emitter import Operand
 from expanders.core.signature import Signature
 from layouts import Layout, Mesh, TensorType
 
-
 _new = object.__new__
 sig_of, operands_of, results_of, regions_of = map(operator.attrgetter, ("sig", "operands", "results", "regions"))
 """For `map`, which is several times as quick as a loop."""

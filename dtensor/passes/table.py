@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 
 from dtensor.ir.graph import Graph
-from dtensor.passes.propagate import flow_of
-from dtensor.passes.simplify import Step, simplify
+from dtensor.passes.planning.propagate import flow_of
+from dtensor.passes.rewriting.simplify import Step, simplify
 from layouts import DTensorError
 from layouts.errors import did_you_mean
 

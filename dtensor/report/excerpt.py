@@ -9,7 +9,7 @@ from dtensor.ir.aliases import is_handle
 from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Block, Op, Value
 from dtensor.ir.trees import Tree
-from dtensor.passes.flow import Node
+from dtensor.passes.planning.flow import Node
 from dtensor.report.origins import Origins, annotation_of, output_index
 from expanders.core.signature import signature
 from layouts import Layout

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from dtensor.ir.ops import Op, Value
-from dtensor.passes.flow import Node
+from dtensor.passes.planning.flow import Node
 from expanders.core.expander import view_strategy
 from layouts import Layout
 

@@ -13,8 +13,8 @@ import jinja2
 
 from dtensor.frontends.stored.encoding import Table
 from dtensor.ir.ops import Move, Op
-from dtensor.passes.accounting import memory_profile
-from dtensor.passes.flow import Node
+from dtensor.passes.expansion.accounting import memory_profile
+from dtensor.passes.planning.flow import Node
 from dtensor.passes.speed import gc_paused
 from dtensor.report.layers import layer_scopes
 from dtensor.report.origins import WHOLE, Origins, Use, annotation_of, axes_of, fixes, node_name, site_of

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dtensor.ir.ops import Location, Move, Op
-from dtensor.passes.accounting import Cost
-from dtensor.passes.flow import Node
+from dtensor.passes.expansion.accounting import Cost
+from dtensor.passes.planning.flow import Node
 from dtensor.program import Program
 from dtensor.report.origins import Origins, annotation_of, axes_of, fixes, node_name
 from dtensor.report.text import change, line_of

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from dtensor.ir.ops import Move, Op, Value
-from dtensor.passes.accounting import Collective
+from dtensor.passes.expansion.accounting import Collective
 
 if TYPE_CHECKING:
     from dtensor.program import Program

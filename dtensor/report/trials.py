@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Value
-from dtensor.passes.accounting import Cost
-from dtensor.passes.expand import expand
-from dtensor.passes.flow import Flow, Node
-from dtensor.passes.propagate import partition, settle
-from dtensor.passes.simplify import simplify
+from dtensor.passes.expansion.accounting import Cost
+from dtensor.passes.expansion.expand import expand
+from dtensor.passes.planning.flow import Flow, Node
+from dtensor.passes.planning.propagate import partition, settle
+from dtensor.passes.rewriting.simplify import simplify
 from dtensor.program import Program
 from dtensor.report.excerpt import Excerpt
 from dtensor.report.origins import Origins, node_name

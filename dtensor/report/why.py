@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from dtensor.ir.ops import Move, Value
 from dtensor.ir.printer import one_line
-from dtensor.passes.accounting import Collective
-from dtensor.passes.flow import Node
+from dtensor.passes.expansion.accounting import Collective
+from dtensor.passes.planning.flow import Node
 from dtensor.passes.speed import gc_paused
 from dtensor.report.find import location_test
 from dtensor.report.origins import WHOLE, Origins, Step, annotation_of, axes_of, node_name, output_index, site_of

@@ -1,5 +1,1 @@
 """Fourier transforms."""
-
-from expanders.fft import expander, filtering
-
-__all__ = ["expander", "filtering"]

@@ -1,5 +1,1 @@
 """sort and top_k."""
-
-from expanders.sorting import sort, top_k
-
-__all__ = ["sort", "top_k"]

@@ -1,7 +1,7 @@
 import numpy as np
 
 from expanders.core.body import Body
-from expanders.window_geometry import Span
+from expanders.windows.geometry import Span
 from tests.op_table import Case
 from tests.window_cases import F32, convolution, cumulative, reduce_window, select_and_scatter, whole_numbers
 

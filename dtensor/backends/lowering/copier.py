@@ -10,7 +10,7 @@ from dtensor.ir.builder import Builder
 from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Block, Op, Value
 from dtensor.ir.trees import Tree
-from dtensor.passes.dead_code import remove_dead_code
+from dtensor.passes.rewriting.dead_code import remove_dead_code
 from dtensor.program import Program
 from expanders.core.signature import Signature
 from layouts import Layout, Mesh, TensorType

@@ -9,7 +9,7 @@ from dtensor.backends.stablehlo.syntax import dense, flag, int64, int_array, int
 from dtensor.frontends.stablehlo.tensor_ops import GATHER_NAMES, SCATTER_NAMES
 from expanders.core.body import Body
 from expanders.core.signature import Signature
-from expanders.lapack import PREFIXES
+from expanders.linalg.lapack import PREFIXES
 from layouts import DTensorError, Shape, TensorType
 from layouts.types import kind_of
 

@@ -9,13 +9,13 @@ import ml_dtypes
 import numpy as np
 
 from dtensor.backends.stablehlo.user_ops import traced_kernel
-from expanders.convolution_kernel import conv_spans
 from expanders.core.body import Body
 from expanders.core.signature import Signature
 from expanders.core.template import Local, LocalEmitter, Template
-from expanders.select_and_scatter import unrolled
 from expanders.user_ops import USER_KERNELS
-from expanders.window_geometry import Span
+from expanders.windows.convolution_kernel import conv_spans
+from expanders.windows.geometry import Span
+from expanders.windows.select_and_scatter import unrolled
 from layouts import Shape
 from layouts.shards import identity
 from layouts.types import DType, kind_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from dtensor.frontends.numpy import trace
-from dtensor.passes.simplify import simplify
+from dtensor.passes.rewriting.simplify import simplify
 from expanders.core.signature import Signature, require
 from expanders.core.template import LocalEmitter, Template
 from expanders.user_ops import USER_KERNELS

@@ -16,7 +16,7 @@ from dtensor.backends.xla.shardings import layout_of, partition_spec
 from dtensor.frontends.stablehlo import read_stablehlo
 from dtensor.ir.graph import Graph, Output
 from dtensor.ir.ops import Value
-from dtensor.passes.propagate import partition
+from dtensor.passes.planning.propagate import partition
 from dtensor.program import Program
 from layouts import DTensorError, Layout, Mesh, Shape
 

@@ -13,7 +13,7 @@ from dtensor.ir.builder import Builder
 from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Value
 from dtensor.ir.verifier import compatible
-from dtensor.passes.refine import Refiner
+from dtensor.passes.rewriting.refine import Refiner
 from expanders.core.signature import require
 from layouts import DTensorError, TensorType
 

@@ -11,7 +11,7 @@ from dtensor.ir.builder import Builder
 from dtensor.ir.ops import Value
 from expanders.core.registry import EXPANDERS, find
 from expanders.core.signature import require
-from expanders.lapack import ROUTINES
+from expanders.linalg.lapack import ROUTINES
 
 _BUILT_IN = frozenset(EXPANDERS)  # a target is looked up only among the ops that users register
 _CONFIGS = ("backend_config", "mhlo.backend_config", "mhlo.attributes")

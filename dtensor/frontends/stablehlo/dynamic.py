@@ -13,7 +13,7 @@ from dtensor.frontends.stablehlo.statement import LOWERINGS, Statement, lowers
 from dtensor.frontends.stablehlo.tensor_ops import gather_attributes
 from dtensor.ir.builder import Builder
 from dtensor.ir.ops import Block, Value
-from dtensor.passes.refine import constant_of
+from dtensor.passes.rewriting.refine import constant_of
 from expanders.core.signature import require
 from layouts import DTensorError, Shape
 

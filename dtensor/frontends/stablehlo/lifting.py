@@ -13,7 +13,7 @@ import numpy as np
 from dtensor.frontends.stablehlo.batching import SCALAR_OPERANDS, batched
 from dtensor.ir.builder import Builder
 from dtensor.ir.ops import Block, Op, Value
-from dtensor.passes.refine import constant_of
+from dtensor.passes.rewriting.refine import constant_of
 from expanders.core.body import Body
 from expanders.core.emitter import Emitter, Operand
 from expanders.core.signature import Signature, require

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from dtensor.frontends.stablehlo.literals import tensor_type
 from dtensor.frontends.stablehlo.lowering import lower, require_types
-from dtensor.frontends.stablehlo.reader import Reader
+from dtensor.frontends.stablehlo.reader import Parsed, Reader
 from dtensor.frontends.stablehlo.statement import Statement
 from dtensor.frontends.stablehlo.tokens import VALUE, Attributes
 from dtensor.ir.ops import Block, Location, Op, Value
@@ -63,22 +63,19 @@ class LineReader(Reader):
     def statements(self, block: Block) -> None:
         scalars: dict[object, Value] = {}
         while True:
-            line, number, count = None if self.pending else self._repeat(block, scalars), self.line + 1, len(block.ops)
-            results = line and self._plain(line)
-            if not results:
-                parsed = self.statement()
-                if parsed is None:
-                    return
-                # What `line` took for a location must have been one, and not the rest of a string.
-                if not line or self.pending or (line.place and not parsed.place) or parsed.operands != [*line.operands]:
-                    continue
-                results = parsed.results
-            if line and number == self.line and len(block.ops) == count + 1:
-                op = block.ops[-1]
-                if (*op.operands,) == line.operands and op.results == (*results,) and not op.regions:
-                    self._seen[line.key] = op.sig
-                    if op.sig.kind == "constant" and not op.sig.results[0].rank and not line.has_count:
-                        scalars[line.key] = op.results[0]
+            line = None if self.pending else self._repeat(block, scalars)
+            number, count = self.line + 1, len(block.ops)
+            parsed = (line and self._plain(line)) or self.statement()
+            if parsed is None:
+                return
+            # What `line` took for a location must have been one, and not the rest of a string.
+            if not line or self.line != number or self.pending or (line.place and not parsed.place):
+                continue
+            op = block.ops[-1] if len(block.ops) == count + 1 else None
+            if op and not op.regions and _is_all_of(op, line, parsed):
+                self._seen[line.key] = op.sig
+                if _is_scalar_constant(op.sig) and not line.has_count:
+                    scalars[line.key] = op.results[0]
 
     def _repeat(self, block: Block, scalars: dict[object, Value]) -> _Line | None:
         """Append each line that repeats an earlier one. Returns the next, if it has the look of an op."""
@@ -119,9 +116,10 @@ class LineReader(Reader):
                 if sig is None:
                     text, _, types = (f"{head}%{tail}" if first else head).rpartition(" : ")
                     declared = None if count else _declared_types(types)
-                    sig = declared and text in self._models and _reshaped(self._models[text], operands, *declared)
-                    if not sig:
-                        return _new(_Line, (key, text, declared, name, bool(count), operands, place))
+                    if declared and text in self._models:
+                        sig = _reshaped(self._models[text], operands, *declared)
+                    if sig is None:
+                        return _Line(key, text, declared, name, bool(count), operands, place)
                     seen[key] = sig
                 number += 1
                 location = self.location_of(place, number) if place else _new(Location, (file_name, number, ""))
@@ -131,7 +129,7 @@ class LineReader(Reader):
                 values[name] = op.results[0]
                 if count:
                     values.update({f"{name}#{i}": x for i, x in enumerate(op.results)})
-                elif not first and sig.kind == "constant" and not sig.results[0].rank:
+                elif not first and _is_scalar_constant(sig):
                     scalars[key] = op.results[0]
         except KeyError:  # a name that the line itself defines, or a mistake
             pass
@@ -139,7 +137,7 @@ class LineReader(Reader):
             self.line, builder.next_id = number, next_id
         return None
 
-    def _plain(self, line: _Line) -> Sequence[Value] | None:
+    def _plain(self, line: _Line) -> Parsed | None:
         """Lower a line of the plainest kind, which needs no parse of its operands and types."""
         text, declared, spelled = line.text, line.declared, self._spelled.get(line.text)
         if not declared or not (spelled or _PLAIN(text)):
@@ -159,10 +157,19 @@ class LineReader(Reader):
         self.values[line.name] = results[0]
         self.note_ops(count, self.line)
         op = results[0].op
-        if op and op.sig.kind == kind and op.operands == line.operands:
-            if op.sig.expander.is_elementwise or kind in _SHAPE_FREE:
-                self._models[text] = op.sig
-        return results
+        is_direct = op and op.sig.kind == kind and op.operands == line.operands
+        if op and is_direct and (op.sig.expander.is_elementwise or kind in _SHAPE_FREE):
+            self._models[text] = op.sig
+        return Parsed(line.operands, results, line.place)
+
+
+def _is_all_of(op: Op, line: _Line, parsed: Parsed) -> bool:
+    """Whether the statement came to just this op, on the values that the line names."""
+    return (*op.operands,) == (*parsed.operands,) == line.operands and op.results == (*parsed.results,)
+
+
+def _is_scalar_constant(sig: Signature) -> bool:
+    return sig.kind == "constant" and not sig.results[0].rank
 
 
 def _reshaped(
@@ -173,7 +180,7 @@ def _reshaped(
     if len(types) != len(model.operands) or (declared and declared != types):
         return None
     for new, old in zip(types + results, model.operands + model.results):  # noqa: B905
-        if type(new) is tuple or new.dtype is not old.dtype or DYNAMIC in new.shape:
+        if not isinstance(new, TensorType) or new.dtype is not old.dtype or DYNAMIC in new.shape:
             return None
     try:
         sig = signature(model.expander, types, {**attrs, "shape": results[0].shape} if "shape" in attrs else attrs)
@@ -184,11 +191,13 @@ def _reshaped(
 
 def _split_place(text: str) -> tuple[str, str]:
     before, found, place = text.rpartition(" loc(")
-    return (before, place) if found else (text, "")
+    return (before, place) if found and place.endswith((")", ")\r")) and " %" not in place else (text, "")
 
 
 @functools.lru_cache(1 << 12)
 def _declared_types(text: str) -> _Declared | None:
     """The operands' types if the text has them, and the result's; or None if there is not just one plain result."""
     match = _ONE_RESULT(text)
-    return match and (match[1] and tuple(map(tensor_type, match[1].split(", "))), (tensor_type(match[2]),))
+    if match is None:
+        return None
+    return tuple(map(tensor_type, match[1].split(", "))) if match[1] else None, (tensor_type(match[2]),)

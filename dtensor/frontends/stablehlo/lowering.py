@@ -12,7 +12,7 @@ from dtensor.frontends.stablehlo.statement import LOWERINGS, NotYet, Statement, 
 from dtensor.ir.builder import Builder
 from dtensor.ir.ops import Block, Value
 from dtensor.ir.verifier import all_compatible
-from dtensor.passes.refine import Deferred, Refiner
+from dtensor.passes.rewriting.refine import Deferred, Refiner
 from expanders.core.emitter import type_of
 from expanders.core.registry import EXPANDERS
 from expanders.core.signature import require

@@ -14,7 +14,7 @@ from dtensor.frontends.stablehlo.tokens import Attributes, Type
 from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Block, Function, Value
 from dtensor.limits import MAX_LINES, MAX_OPS
-from dtensor.passes.refine import refine
+from dtensor.passes.rewriting.refine import refine
 from dtensor.passes.speed import gc_paused
 from expanders.core.signature import require
 from layouts import DTensorError, Layout

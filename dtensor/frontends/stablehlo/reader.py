@@ -13,7 +13,7 @@ from dtensor.frontends.stablehlo.tokens import Attributes, Tokens, Type
 from dtensor.ir.builder import Builder
 from dtensor.ir.ops import Block, Location, Value
 from dtensor.limits import MAX_OPS
-from dtensor.passes.refine import Deferred
+from dtensor.passes.rewriting.refine import Deferred
 from expanders.core.signature import Signature, require
 from layouts import DTensorError, TensorType
 
@@ -33,8 +33,8 @@ Arguments = list[tuple[str, Type]]
 
 
 class Parsed(NamedTuple):
-    operands: list[Item]
-    results: list[Item]
+    operands: Sequence[Item]
+    results: Sequence[Item]
     place: str
 
 

@@ -13,7 +13,7 @@ from dtensor.frontends.stablehlo.shardings import Meshes
 from dtensor.frontends.stablehlo.tokens import Attributes, Dense
 from dtensor.ir.builder import Builder
 from dtensor.ir.ops import Block, Op, Value
-from dtensor.passes.refine import Deferred, Refiner, constant_of
+from dtensor.passes.rewriting.refine import Deferred, Refiner, constant_of
 from expanders.core.body import Body
 from expanders.core.expander import Expander
 from expanders.core.registry import find

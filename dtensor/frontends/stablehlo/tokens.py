@@ -17,7 +17,7 @@ Attributes = dict[str, Any]
 
 STRING = r'"(?:[^"\\]++|\\.)*+"'
 VALUE = r"%[\w$.#-]++"
-# Types, dense constants, lists of sizes, shardings and convolution layouts are one token each, so that they can be memoised.
+# Types, dense constants, lists of sizes, shardings and convolution layouts are one token each, which saves parsing.
 _TOKENS = re.compile(
     rf"""\s*+(
       [,:=(){{}}\]] | {VALUE} | tensor<[^<>]*+(?:<[^<>]*+>[^<>]*+)*+>

@@ -12,7 +12,7 @@ import numpy as np
 from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Block, Cluster, Op, Value
 from dtensor.ir.trees import Tree
-from dtensor.passes.refine import Deferred
+from dtensor.passes.rewriting.refine import Deferred
 from dtensor.variable import Variable
 from expanders.core.body import Body
 from expanders.core.signature import Literal, Signature

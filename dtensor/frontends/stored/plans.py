@@ -15,9 +15,9 @@ from dtensor.frontends.stored.records import PlanFile
 from dtensor.hardware import as_hardware
 from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Block, Op, Value
-from dtensor.passes.costs import CostModel
-from dtensor.passes.flow import Node
-from dtensor.passes.propagate import flow_of, settle
+from dtensor.passes.planning.costs import CostModel
+from dtensor.passes.planning.flow import Node
+from dtensor.passes.planning.propagate import flow_of, settle
 from dtensor.passes.speed import gc_paused
 from dtensor.plan import Plan
 from dtensor.sizes import parse_size

@@ -1,0 +1,1 @@
+"""From a plan to one device's program, and what that costs."""

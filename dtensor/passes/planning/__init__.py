@@ -1,0 +1,1 @@
+"""Passes that choose layouts. `propagate` runs them."""

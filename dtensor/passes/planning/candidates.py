@@ -1,0 +1,167 @@
+"""Turns options into each node's priced strategies, once per distinct signature."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from dtensor.ir.ops import Value
+from dtensor.passes.planning.columns import Candidates, candidates_of
+from dtensor.passes.planning.costs import CostModel
+from dtensor.passes.planning.firm import firm_axes
+from dtensor.passes.planning.flow import Node
+from dtensor.passes.planning.spread import Spread
+from dtensor.passes.rewriting.idioms import splat
+from expanders.core.expander import ManyOptions, Price, Strategy
+from expanders.core.options import Options
+from expanders.core.signature import Signature
+from layouts import DTensorError, Layout
+
+FLOP_SLACK = 1.02
+SWELLING = 64
+
+
+def find_candidates(
+    nodes: Sequence[Node], spread: Spread, model: CostModel, variants: Mapping[str, str]
+) -> dict[Node, Candidates]:
+    """Also spreads pending reductions forward, which takes more than one pass only through loops."""
+    found: dict[Node, Candidates] = {}
+    memo: dict[object, Candidates] = {}
+    spent, sums = _where_pending_is_spent(nodes)
+    demands = functools.cache(lambda: _demands(nodes))
+    options, direct, detouring, known_at, _ = spread
+    firm_at = firm_axes(nodes, spread) if model.must_divide and direct is options else {}
+    arriving: dict[Value, Options] = {}  # the options of the values that can come with a reduction pending
+    has_detours, has_no_pending = direct is not options and model.must_divide, arriving.keys().isdisjoint
+    while True:
+        grew = False
+        for node in nodes:
+            sig, known = node.sig, known_at[node]
+            if has_no_pending(node.operands):
+                if node.is_view:
+                    continue
+            elif node not in sums or sum(map(arriving.__contains__, node.operands)) > 1:
+                known = (*map(arriving.get, node.operands, known), *known[len(node.operands) :])
+            demanded = demands().get(node.results[0]) if sig.expander.may_run_whole else None
+            plain = None
+            if has_detours and sig.expander.flops:
+                plain = tuple(map(direct.__getitem__, (*node.operands, *node.results)))
+                if node in detouring:  # its own detour does divide it
+                    plain = sig.expander.detours(sig, node.mesh, plain)
+            candidates = memo.get(key := (sig, known, demanded, plain, firm := firm_at.get(node, 0)))
+            if candidates is None:
+                variant = variants.get(sig.expander.variant_of or sig.kind)
+                candidates = memo[key] = _price(node, known, plain, model, variant, demanded, firm)
+            found[node] = candidates
+            for i in candidates.pending:
+                if (x := node.results[i]) not in spent:
+                    before = arriving.get(x) or options[x]
+                    after = arriving[x] = _with_pending(before, candidates, i)
+                    grew |= after is not before and node.op is None
+        if not grew:
+            return found
+
+
+def _demands(nodes: Sequence[Node]) -> dict[Value, Layout | None]:
+    """The layout that an annotation asks of each value, or of what elementwise ops make from it."""
+    demands: dict[Value, Layout | None] = {}
+    for node in reversed(nodes):
+        layout = demands.get(node.results[0]) if node.sig.expander.is_elementwise else node.sig.attrs.get("layout")
+        for x in node.operands:
+            demands.setdefault(x, layout)
+    return demands
+
+
+def _where_pending_is_spent(nodes: Sequence[Node]) -> tuple[set[Value], set[Node]]:
+    """The values past which a pending reduction can save nothing, and the sums where only two of them can.
+
+    Putting a reduction off pays only if every user can carry it, to where the data shrinks or meets another.
+    """
+    spent: set[Value] = set()
+    sums: set[Node] = set()
+    for node in reversed(nodes):
+        if not node.operands:
+            continue
+        stops, shrinks, joins = node.sig.memo.get(_roles) or node.sig.memo.setdefault(_roles, _roles(node.sig))
+        if node.sig.kind == "divide" and not splat(node.operands[1]):
+            # Over a zero, parts of opposite signs would add up to NaN where their sum gives an infinity.
+            spent.update(node.operands)
+            continue
+        if not shrinks and spent.issuperset(node.results):
+            if not joins:
+                spent.update(node.operands)
+                continue
+            sums.add(node)
+        for i in stops:
+            spent.add(node.operands[i])
+        if not joins and len(node.operands) == 2 and node.operands[0] is node.operands[1]:
+            spent.add(node.operands[0])
+    return spent, sums
+
+
+def _roles(sig: Signature) -> tuple[list[int], bool, bool]:
+    """The operands that stop a pending reduction; whether carrying one can pay here; whether several can meet."""
+    # Reducing what a broadcast swells so far costs next to nothing, and spares Settle many choices.
+    is_swelling = sig.kind == "broadcast_in_dim" and sig.results[0].size >= SWELLING * sig.operands[0].size
+    only_relabels = sig.expander.is_elementwise or sig.kind in ("reshape", "transpose", "broadcast_in_dim")
+    return _roles_of(() if is_swelling else tuple(sig.expander.carriers(sig)), len(sig.operands), only_relabels)
+
+
+@functools.cache
+def _roles_of(sets: tuple[tuple[int, ...], ...], count: int, only_relabels: bool) -> tuple[list[int], bool, bool]:
+    carriers = {i for operands in sets for i in operands}
+    stops = [i for i in range(count) if i not in carriers]
+    return stops, bool(carriers) and not only_relabels, any(len(operands) > 1 for operands in sets)
+
+
+@functools.cache
+def _with_pending(options: Options, candidates: Candidates, result: int) -> Options:
+    dims, pending = options.dims, candidates.pending[result]
+    for layout in pending:
+        dims = tuple([known | {axes} if axes else known for known, axes in zip(dims, layout.dims, strict=True)])
+    return Options.of(options.mesh, dims, tuple(dict.fromkeys(options.pending) | pending))
+
+
+def _offers(node: Node, known: ManyOptions, must_divide: bool, firm: int) -> tuple[Sequence[Strategy], Sequence[Price]]:
+    try:
+        return node.sig.expander.offers(node.sig, node.mesh, known, must_divide, firm)
+    except DTensorError as error:
+        raise error.at(node.op.place if node.op else "") from None
+
+
+def _undetoured_flops(node: Node, plain: ManyOptions) -> float:
+    """The most that a device runs, padding included, under the strategies that divide the op furthest."""
+    sig, (strategies, prices) = node.sig, _offers(node, plain, must_divide=True, firm=0)
+    flops = [price.flops for price in prices or [sig.expander.price(sig, strategy) for strategy in strategies]]
+    finest = min(flops) * FLOP_SLACK
+    return max([n * sig.expander.padding(sig, x) for x, n in zip(strategies, flops, strict=True) if n <= finest])
+
+
+def _price(
+    node: Node,
+    known: ManyOptions,
+    plain: ManyOptions | None,
+    model: CostModel,
+    variant: str | None,
+    demanded: Layout | None,
+    firm: int,
+) -> Candidates:
+    """`plain` is `known` without detours. It says how far the op has to be divided."""
+    sig, enough = node.sig, 0.0
+    if plain and [x.dims for x in plain] != [x.dims for x in known]:
+        enough = _undetoured_flops(node, plain)
+    strategies, prices = _offers(node, known, model.must_divide and not enough, firm)
+    costs = [flops * model.per_flop + (model.of_traffic(traffic) if traffic else 0) for flops, traffic in prices]
+    if costs and (variant or sig.expander.flops):
+        kept = [i for i, strategy in enumerate(strategies) if strategy.variant == variant] or range(len(costs))
+        if model.must_divide:
+            work = {i: prices[i].flops * (sig.expander.padding(sig, strategies[i]) if enough else 1) for i in kept}
+            least = max(enough, min(work.values()))
+            kept = [i for i in kept if work[i] <= least * FLOP_SLACK or strategies[i].results == (demanded,)]
+        else:  # drop what could not win even if it saved moving every operand and result, whole, both ways
+            whole = 2 * sum([t.nbytes for t in sig.operands + sig.results])
+            bound = min([costs[i] for i in kept]) + model.of_traffic(((node.mesh.axes, whole),))
+            kept = [i for i in kept if costs[i] <= bound]
+        strategies, costs = [strategies[i] for i in kept], [costs[i] for i in kept]
+    least = min(costs, default=0)
+    return candidates_of(tuple(strategies), tuple([cost - least for cost in costs]) if any(costs) else ())

@@ -1,0 +1,113 @@
+"""Spread: run the forward and backward rules to a fixed point.
+
+Options only ever grow, so the order of visits cannot change the result.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from dtensor.ir.ops import Value
+from dtensor.passes.planning.flow import Node
+from expanders.core.expander import ManyOptions
+from expanders.core.options import Options, join
+from layouts import Mesh
+
+MAX_DETOUR_ROUNDS = 3
+
+
+class Spread(NamedTuple):
+    options: dict[Value, Options]
+    direct: dict[Value, Options]  # without detours; the same dict if there are none
+    detouring: Collection[Node]
+    known: dict[Node, ManyOptions]  # the options of each node's operands and results
+    touching: dict[Value, list[Node]]  # the producer and users of each value that is neither fixed nor uniform
+
+
+def spread(nodes: Sequence[Node], seeds: Mapping[Value, Options]) -> Spread:
+    options: dict[Value, Options] = {}
+    touching: dict[Value, list[Node]] = {}
+    uniform: set[Value] = set()  # scalars, constants and their views fit any layout, and must not link their users
+    for node in nodes:
+        fixed = node.sig.attrs.get("layout")
+        for x in node.results:
+            if fixed and not fixed.open:
+                options[x] = Options.exactly(fixed)
+                continue
+            options[x] = seeds.get(x) or Options.none(node.mesh, x.type.rank)
+            if not x.type.rank or (node.is_view and uniform.issuperset(node.operands)):
+                uniform.add(x)
+            else:
+                touching[x] = [node]
+    for node in nodes:
+        node.queued = True
+        for x in node.operands:
+            if x in touching:
+                touching[x].append(node)
+    queue, known = deque(nodes), dict[Node, ManyOptions]()
+    _run(queue, options, touching, known)
+    # An axis that no annotation uses stays unused: a product's detour would carry it through the whole graph.
+    direct, filled = options, _meshes_in_full_use(set(options.values()))
+    detouring = dict.fromkeys(
+        [n for n in nodes if n.sig.expander.has_detours and (n.mesh in filled or not n.sig.expander.flops)]
+    )
+    for _ in range(MAX_DETOUR_ROUNDS):
+        proposals = [(x, new) for node in detouring for x, new in _detours(node, known[node]) if x in touching]
+        if not proposals:
+            break
+        options = dict(options)
+        for x, proposed in proposals:
+            options[x] = join(options[x], proposed)
+            queue += touching[x]
+        _run(queue, options, touching, known)
+    return Spread(options, direct, detouring, known, touching)
+
+
+def _meshes_in_full_use(options: set[Options]) -> set[Mesh]:
+    """The meshes each of whose axes is proposed for some value."""
+    used = {(x.mesh, axis.name) for x in options for choices in x.dims for axes in choices for axis in axes}
+    return {mesh for mesh, _ in used if all((mesh, axis.name) in used for axis in mesh.axes)}
+
+
+def _detours(node: Node, known: ManyOptions) -> list[tuple[Value, Options]]:
+    values = (*node.operands, *node.results)
+    proposals = node.sig.memo.get((Spread, known))
+    if proposals is None:
+        proposals = node.sig.memo[Spread, known] = node.sig.expander.detours(node.sig, node.mesh, known)
+    return [(x, new) for x, old, new in zip(values, known, proposals, strict=True) if new is not old]
+
+
+def _run(
+    queue: deque[Node],
+    options: dict[Value, Options],
+    touching: Mapping[Value, list[Node]],
+    known_at: dict[Node, ManyOptions],
+) -> None:
+    options_of = options.__getitem__
+    while queue:
+        node = queue.popleft()
+        node.queued = False
+        values, sig = (*node.operands, *node.results), node.sig
+        known = tuple(map(options_of, values))
+        growth = sig.memo.get(known)
+        if growth is None:
+            settled = sig.expander.settled_options(sig, node.mesh, known)
+            growth = sig.memo[known] = _growth(known, settled)
+        if growth:
+            for position, proposed in growth:
+                x = values[position]
+                if x in touching:
+                    options[x] = proposed if options[x] is known[position] else join(options[x], proposed)
+                    for neighbour in touching[x]:
+                        if not neighbour.queued and (neighbour is not node or values.count(x) > 1):
+                            neighbour.queued = True
+                            queue.append(neighbour)
+            known = tuple(map(options_of, values))
+        known_at[node] = known
+
+
+def _growth(known: ManyOptions, settled: ManyOptions) -> list[tuple[int, Options]]:
+    """The new options of those operands and results that gain some."""
+    return [(i, new) for i, new in enumerate(settled) if new is not known[i]] if settled != known else []

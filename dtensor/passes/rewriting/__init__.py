@@ -1,0 +1,1 @@
+"""Passes from a graph to a simpler graph. `simplify` runs them."""

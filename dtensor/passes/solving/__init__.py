@@ -1,0 +1,1 @@
+"""Minimises a sum of tables over discrete variables. Knows no graph and no layout."""

@@ -1,0 +1,1 @@
+"""Sliding windows: pooling, its gradient and convolution, and the halos that they exchange."""

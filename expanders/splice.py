@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from expanders.core.expander import ManyOptions, Strategy
+from expanders.core.expander import ManyOptions, Price, Strategy
 from expanders.core.factors import FactorExpander, Rule, linear_in
 from expanders.core.options import Options
 from expanders.core.registry import register
@@ -103,6 +104,19 @@ class RangeExpander(RowExpander):
             if dims := [d for d in moves if strategy.results[0].dims[d]]:
                 found += self._variants(sig, strategy, dims)
         return list(dict.fromkeys(found))
+
+    def price(self, sig: Signature, strategy: Strategy) -> Price:
+        """Every line along the moving dimensions sends the same, so one expansion prices all that split those alike."""
+        moves, layouts = self.rule_of(sig).moves, strategy.operands + strategy.results
+        if not any(strategy.results[0].dims[d] for d in moves):
+            return Price(0)  # local, or masked
+        shape = strategy.results[0].local_shape(sig.results[0].shape)
+        lines = math.prod([size for d, size in enumerate(shape) if d not in moves])
+        key = (Price, *[layout.dims[d] for layout in layouts if layout.dims for d in moves])
+        if key not in sig.memo:
+            sig.memo[key] = (self.template(sig, strategy).traffic, lines or 1)
+        traffic, its_lines = sig.memo[key]
+        return Price(0, tuple([(axes, nbytes * lines / its_lines) for axes, nbytes in traffic]))
 
     def _variants(self, sig: Signature, strategy: Strategy, dims: list[int]) -> Iterator[Strategy]:
         first, layout = sig.operands[0], strategy.results[0]

@@ -42,10 +42,13 @@ def beliefs(sizes: Sequence[int], factors: Sequence[Factor], trust: float) -> It
     slot_sizes = np.repeat(lengths, row_sizes)
     slot_starts = np.cumsum(slot_sizes) - slot_sizes
     messages, belief = np.zeros(len(choice_of)), own.ravel()
+    slot_of = np.repeat(np.arange(len(choice_of)), slot_sizes)
+    scratch = np.empty(len(entry_of))  # a new array of this size in each round would cost more than the sums
     while True:
         incoming = trust * belief[choice_of] - messages
-        totals = costs + np.bincount(entry_of, np.repeat(incoming, slot_sizes))
-        outgoing = np.minimum.reduceat(totals[entry_of], slot_starts) - incoming
+        totals = np.bincount(entry_of, incoming.take(slot_of, out=scratch, mode="wrap"))
+        totals += costs
+        outgoing = np.minimum.reduceat(totals.take(entry_of, out=scratch, mode="wrap"), slot_starts) - incoming
         outgoing -= np.repeat(np.minimum.reduceat(outgoing, row_starts), row_sizes)
         messages += (1 - DAMPING) * (outgoing - messages)
         belief = own.ravel() + np.bincount(choice_of, messages, own.size)

@@ -219,3 +219,11 @@ def test_the_kernel_works_without_scipy(monkeypatch):
     monkeypatch.setattr(kernel, "_library", kernel._library.__wrapped__)
     x = noise((4, 6), "f4")
     assert_rounding_error(kernel.fft(x, "rfft", (1, 0), (6, 4), "ortho"), np.fft.rfftn(x, axes=(1, 0), norm="ortho"))
+
+
+def test_a_power_spectrum_that_is_wanted_whole_gathers_only_the_signal():
+    mesh, signal = dt.Mesh({"x": 2}), np.random.default_rng(0).normal(size=512).astype(np.float32)
+    graph = dt.trace(lambda signal: abs(np.fft.rfft(signal)) ** 2, signal)
+    program = dt.partition(graph.annotate("signal", dt.Layout(["x"], mesh)).annotate("out0", dt.Layout([None], mesh)))
+    program.check(signal)
+    assert program.cost.wire_bytes == signal.nbytes // 2

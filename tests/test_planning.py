@@ -73,6 +73,39 @@ def test_a_sum_over_zero_is_infinite_and_not_nan():
     assert program.run(x, y) == np.inf
 
 
+def in_a_loop(counts, p):
+    def step(i, carry):
+        total, weights = carry
+        return total + (counts.sum(0) * weights).sum(), np.log(p)
+
+    return dt.fori_loop(0, 2, step, (np.zeros(()), np.zeros(2)))[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda counts, p: (counts.sum(0) * np.log(p)).sum(),
+        lambda counts, p: counts.sum(0) @ (2 * np.log(p)),
+        lambda counts, p: (counts.sum(0) * np.where(p > 0, p, -np.inf)).sum(),
+        in_a_loop,
+    ],
+)
+def test_a_sum_times_an_infinity_of_the_programs_own_is_not_nan(function):
+    counts, p = np.array([[3.0, 1], [0, 1], [0, 1], [0, 1]]), np.array([0.0, 1])
+    program = dt.partition(annotated(function, (counts, p), counts=["x", None], p=[None]))
+    assert program.run(counts, p) == -np.inf
+
+
+def test_a_sum_stays_pending_through_a_finite_factor():
+    program = checked(lambda x, y: (x.sum(0) * np.tanh(y)).sum(), arrays((4, 64), (64,)), x=["x", None], y=[None])
+    assert traffic(program) == [("all_reduce", 1.5 * 4)]
+
+
+def test_a_sum_over_dimensions_of_size_one_is_a_reshape():
+    program = checked(lambda x: x.sum((0, 2)), arrays((1, 8, 1)), x=["x", None, None], out0=[None])
+    assert "reduce" not in [op.kind for op in program.graph.ops]
+
+
 def test_a_reduction_keeps_its_precision():
     graph = annotated(lambda x, w: (x @ w).astype(np.float16), arrays((8, 16), (16, 8)), x=[None, "x"])
     assert [c.op.operands[0].dtype for c in dt.partition(graph).collectives] == [np.float32]

@@ -10,15 +10,13 @@ from dtensor.passes.planning.columns import Candidates, candidates_of
 from dtensor.passes.planning.costs import CostModel
 from dtensor.passes.planning.firm import firm_axes
 from dtensor.passes.planning.flow import Node
+from dtensor.passes.planning.pending import where_pending_is_spent
 from dtensor.passes.planning.spread import Spread
-from dtensor.passes.rewriting.idioms import splat
 from expanders.core.expander import ManyOptions, Price, Strategy
 from expanders.core.options import Options
-from expanders.core.signature import Signature
 from layouts import DTensorError, Layout
 
 FLOP_SLACK = 1.02
-SWELLING = 64
 
 
 def find_candidates(
@@ -27,7 +25,7 @@ def find_candidates(
     """Also spreads pending reductions forward, which takes more than one pass only through loops."""
     found: dict[Node, Candidates] = {}
     memo: dict[object, Candidates] = {}
-    spent, sums = _where_pending_is_spent(nodes)
+    spent, sums = where_pending_is_spent(nodes)
     demands = functools.cache(lambda: _demands(nodes))
     options, direct, detouring, known_at, _ = spread
     firm_at = firm_axes(nodes, spread) if model.must_divide and direct is options else {}
@@ -70,48 +68,6 @@ def _demands(nodes: Sequence[Node]) -> dict[Value, Layout | None]:
         for x in node.operands:
             demands.setdefault(x, layout)
     return demands
-
-
-def _where_pending_is_spent(nodes: Sequence[Node]) -> tuple[set[Value], set[Node]]:
-    """The values past which a pending reduction can save nothing, and the sums where only two of them can.
-
-    Putting a reduction off pays only if every user can carry it, to where the data shrinks or meets another.
-    """
-    spent: set[Value] = set()
-    sums: set[Node] = set()
-    for node in reversed(nodes):
-        if not node.operands:
-            continue
-        stops, shrinks, joins = node.sig.memo.get(_roles) or node.sig.memo.setdefault(_roles, _roles(node.sig))
-        if node.sig.kind == "divide" and not splat(node.operands[1]):
-            # Over a zero, parts of opposite signs would add up to NaN where their sum gives an infinity.
-            spent.update(node.operands)
-            continue
-        if not shrinks and spent.issuperset(node.results):
-            if not joins:
-                spent.update(node.operands)
-                continue
-            sums.add(node)
-        for i in stops:
-            spent.add(node.operands[i])
-        if not joins and len(node.operands) == 2 and node.operands[0] is node.operands[1]:
-            spent.add(node.operands[0])
-    return spent, sums
-
-
-def _roles(sig: Signature) -> tuple[list[int], bool, bool]:
-    """The operands that stop a pending reduction; whether carrying one can pay here; whether several can meet."""
-    # Reducing what a broadcast swells so far costs next to nothing, and spares Settle many choices.
-    is_swelling = sig.kind == "broadcast_in_dim" and sig.results[0].size >= SWELLING * sig.operands[0].size
-    only_relabels = sig.expander.is_elementwise or sig.kind in ("reshape", "transpose", "broadcast_in_dim")
-    return _roles_of(() if is_swelling else tuple(sig.expander.carriers(sig)), len(sig.operands), only_relabels)
-
-
-@functools.cache
-def _roles_of(sets: tuple[tuple[int, ...], ...], count: int, only_relabels: bool) -> tuple[list[int], bool, bool]:
-    carriers = {i for operands in sets for i in operands}
-    stops = [i for i in range(count) if i not in carriers]
-    return stops, bool(carriers) and not only_relabels, any(len(operands) > 1 for operands in sets)
 
 
 @functools.cache

@@ -1,0 +1,96 @@
+"""Says how far a pending reduction is carried: only while that can pay, and never into an infinity."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dtensor.ir.ops import Value, sig_of
+from dtensor.passes.planning.flow import Node
+from dtensor.passes.rewriting.idioms import splat
+from expanders.core.signature import Signature
+from expanders.kernels.scalars import widen
+from layouts.types import kind_of
+
+SWELLING = 64  # what a broadcast swells this much costs next to nothing to reduce first
+_PRODUCTS = ("convolution", "dot_general", "multiply")
+_LOGARITHMS = ("log", "log_plus_one")
+
+
+class _Roles(NamedTuple):
+    stops: list[int]  # the operands that cannot bring a pending reduction through
+    shrinks: bool  # whether carrying one can pay here
+    joins: bool  # whether several can meet
+
+
+def where_pending_is_spent(nodes: Sequence[Node]) -> tuple[set[Value], set[Node]]:
+    """The values past which a pending reduction does not go, and the sums where only two of them can pay.
+
+    Putting a reduction off pays only if every user can carry it, to where the data shrinks or meets another.
+    """
+    spent: set[Value] = set()
+    sums: set[Node] = set()
+    is_finite = _infinite_values(nodes).isdisjoint
+    for node in reversed(nodes):
+        sig, operands = node.sig, node.operands
+        if not operands:
+            continue
+        if (sig.kind == "divide" and not splat(operands[1])) or (sig.kind in _PRODUCTS and not is_finite(operands)):
+            # Times an infinity, parts that are zero or of both signs add up to NaN where their sum would not.
+            spent.update(operands)
+            continue
+        stops, shrinks, joins = sig.memo.get(_Roles) or _roles(sig)
+        if not shrinks and spent.issuperset(node.results):
+            if not joins:
+                spent.update(operands)
+                continue
+            sums.add(node)
+        for i in stops:
+            spent.add(operands[i])
+        if not joins and len(operands) == 2 and operands[0] is operands[1]:
+            spent.add(operands[0])
+    return spent, sums
+
+
+def _infinite_values(nodes: Sequence[Node]) -> set[Value]:
+    """Those in which the program itself puts infinities: logarithms, masks, and what is linear in them."""
+    sources = set(filter(_makes_infinities, set(map(sig_of, nodes))))
+    found: set[Value] = set()
+    while sources:
+        is_done = True
+        for node in nodes:
+            if node.sig in sources or (not found.isdisjoint(node.operands) and _passes_on(node, found)):
+                is_done &= bool(node.op) or found.issuperset(node.results)  # a tie feeds nodes that come before it
+                found.update(node.results)
+        if is_done:
+            break
+    return found
+
+
+def _makes_infinities(sig: Signature) -> bool:
+    if sig.kind == "constant" and kind_of(sig.results[0].dtype) == "f":
+        return bool(np.isinf(widen(sig.attrs["value"].array)).any())
+    return sig.kind in _LOGARITHMS
+
+
+def _passes_on(node: Node, infinite: set[Value]) -> bool:
+    sets = [range(len(node.operands))] if "layout" in node.sig.attrs else node.sig.expander.carriers(node.sig)
+    return any(node.operands[i] in infinite for carriers in sets for i in carriers)
+
+
+def _roles(sig: Signature) -> _Roles:
+    is_swelling = sig.kind == "broadcast_in_dim" and sig.results[0].size >= SWELLING * sig.operands[0].size
+    only_relabels = sig.expander.is_elementwise or sig.kind in ("reshape", "transpose", "broadcast_in_dim")
+    sets = () if is_swelling else tuple(sig.expander.carriers(sig))
+    roles = sig.memo[_Roles] = _roles_of(sets, len(sig.operands), only_relabels)
+    return roles
+
+
+@functools.cache
+def _roles_of(sets: tuple[tuple[int, ...], ...], count: int, only_relabels: bool) -> _Roles:
+    carriers = {i for operands in sets for i in operands}
+    stops = [i for i in range(count) if i not in carriers]
+    return _Roles(stops, bool(carriers) and not only_relabels, any(len(operands) > 1 for operands in sets))

@@ -26,13 +26,14 @@ from layouts.types import DYNAMIC
 
 _LINE = re.compile(
     rf"[ \t]*+(%[\w$.-]++)(:[0-9]++|) = ([^%]*+)(?:({VALUE})(?:(?:,| init:) ({VALUE})|)(.*+)|)", re.ASCII
-).match
+).fullmatch
 _VALUES = re.compile(f"({VALUE})").split
 _TENSOR = r"tensor<\w++>"
 _ONE_RESULT = re.compile(rf"(?:\(({_TENSOR}(?:, {_TENSOR})*+)\) -> |{_TENSOR}, )?({_TENSOR})\r?").fullmatch
 # The pretty form of an op that has no region and no tuple, with no string, dictionary or comment in it.
 _PLAIN = re.compile(
-    r"(?:(?:stablehlo|chlo)\.(?!while|return|tuple|get_tuple|reduce\((?!%\) applies))|call )[\w .,=:%@()\[\]<>+-]*+"
+    r"(?:(?:stablehlo|chlo)\.(?!while|return|tuple|get_tuple|reduce\((?!\n\) applies))|call )[\w\n .,=:@()\[\]<>+-]*+",
+    re.ASCII,  # or else the rest of a name that _LINE cut short would pass for a keyword
 ).fullmatch
 _new = tuple.__new__
 
@@ -44,7 +45,7 @@ _SHAPE_FREE = ("broadcast_in_dim", "dot_general", "reduce", "reshape", "transpos
 
 class _Line(NamedTuple):
     key: object  # all but its values' names and its location
-    text: str  # the same less its types, with a % for each group of operands
+    text: str  # the same less its types, with a newline, which no line holds, for each group of operands
     declared: _Declared | None
     name: str
     has_count: bool
@@ -68,8 +69,8 @@ class LineReader(Reader):
             parsed = (line and self._plain(line)) or self.statement()
             if parsed is None:
                 return
-            # What `line` took for a location must have been one, and not the rest of a string.
-            if not line or self.line != number or self.pending or (line.place and not parsed.place):
+            # What `line` took for a location must have been one, and one that it missed would be lost on repeats.
+            if not line or self.line != number or self.pending or bool(line.place) != bool(parsed.place):
                 continue
             op = block.ops[-1] if len(block.ops) == count + 1 else None
             if op and not op.regions and _is_all_of(op, line, parsed):
@@ -97,7 +98,7 @@ class LineReader(Reader):
                     if "%" in tail:
                         pieces = _VALUES(tail)
                         operands = tuple([values[other] for other in (first, second, *pieces[1::2]) if other])
-                        key = (count, head, tail := "%".join(pieces[::2]), *map(type_of, operands))
+                        key = (count, head, tail := "\n".join(pieces[::2]), *map(type_of, operands))
                     elif second:
                         operands = x, (y := values[second])
                         key = (count, head, tail, x.type, y.type)
@@ -114,7 +115,7 @@ class LineReader(Reader):
                         continue
                 sig = seen.get(key)
                 if sig is None:
-                    text, _, types = (f"{head}%{tail}" if first else head).rpartition(" : ")
+                    text, _, types = (f"{head}\n{tail}" if first else head).rpartition(" : ")
                     declared = None if count else _declared_types(types)
                     if declared and text in self._models:
                         sig = _reshaped(self._models[text], operands, *declared)
@@ -139,6 +140,14 @@ class LineReader(Reader):
 
     def _plain(self, line: _Line) -> Parsed | None:
         """Lower a line of the plainest kind, which needs no parse of its operands and types."""
+        number = self.line
+        try:
+            return self._lower_plain(line)
+        except DTensorError:  # the full parser may read it after all, and else knows better what is wrong and where
+            self.line, self.pending = number, []
+            return None
+
+    def _lower_plain(self, line: _Line) -> Parsed | None:
         text, declared, spelled = line.text, line.declared, self._spelled.get(line.text)
         if not declared or not (spelled or _PLAIN(text)):
             return None
@@ -149,7 +158,7 @@ class LineReader(Reader):
         if declared[0] is not None and declared[0] != operand_types:
             require_types(operand_types, declared[0], "the operands are")
         if spelled is None:
-            spelled = self._spelled[text] = self.spelling(text.replace("%", " "))
+            spelled = self._spelled[text] = self.spelling(text)
         name, kind, attrs, words = spelled
         builder, count = self.builder, len(self.builder.block.ops)
         builder.location = self.location_of(line.place, self.line)
@@ -191,7 +200,7 @@ def _reshaped(
 
 def _split_place(text: str) -> tuple[str, str]:
     before, found, place = text.rpartition(" loc(")
-    return (before, place) if found and place.endswith((")", ")\r")) and " %" not in place else (text, "")
+    return (before, place) if found and place.endswith((")", ")\r")) and "%" not in place else (text, "")
 
 
 @functools.lru_cache(1 << 12)
@@ -200,4 +209,7 @@ def _declared_types(text: str) -> _Declared | None:
     match = _ONE_RESULT(text)
     if match is None:
         return None
-    return tuple(map(tensor_type, match[1].split(", "))) if match[1] else None, (tensor_type(match[2]),)
+    try:
+        return tuple(map(tensor_type, match[1].split(", "))) if match[1] else None, (tensor_type(match[2]),)
+    except DTensorError:  # it may stand in a comment
+        return None

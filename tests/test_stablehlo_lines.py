@@ -1,0 +1,95 @@
+"""The short cuts for lines that repeat, which must give what the full parser gives."""
+
+import re
+
+import numpy as np
+import pytest
+
+import dtensor as dt
+from dtensor.frontends.stablehlo.lines import LineReader
+from dtensor.frontends.stablehlo.reader import Reader
+
+TYPES = {"S": "tensor<f32>", "V": "tensor<4xf32>", "W": "tensor<6xf32>", "M": "tensor<4x6xf32>"}
+
+
+def read(*lines):
+    """The first of `lines` is line 2 of m.mlir."""
+    text = "\n".join(["func.func @main(%s: S, %v: V, %w: W, %m: M, %i: tensor<i32>) {", *lines, "return", "}"])
+    return dt.read_stablehlo(re.sub(r"\b[SVWM]\b", lambda name: TYPES[name[0]], text), "m.mlir")
+
+
+def outcome(lines):
+    try:
+        return [(op.kind, op.attrs, repr([*op.operands, *op.results]), op.location) for op in read(*lines).ops]
+    except dt.DTensorError as error:
+        return str(error)
+
+
+NEGATE = "%0 = stablehlo.negate %v : V"
+READABLE = {
+    "a percent sign in a string": [
+        '%0 = stablehlo.custom_call @f() {note = "5% off"} : () -> V',
+        '%1 = stablehlo.custom_call @f() {note = "5% on"} : () -> W',
+    ],
+    "a name that starts with another": ["%vé = stablehlo.abs %v : V", "%1 = stablehlo.negate %vé : V"],
+    "a type in a comment": [f"{NEGATE} // was : tensor<4xfloat>"],
+    "two statements on a line": [f"{NEGATE} stablehlo.custom_call @f(%v) : (V) -> V"],
+    "a statement after a location": [f'{NEGATE} loc(unknown) "my.print"(%v) : (V) -> ()'],
+    "a space after a location": [f'%{i} = stablehlo.negate %v : V loc("model.py":7:1) ' for i in range(2)],
+    "a reducer on the next line": [
+        "%0 = stablehlo.reduce (%v init: %s) across dimensions = [0] : (V, S) -> S",
+        "reducer(%a: S, %b: S) {",
+        "%1 = stablehlo.add %a, %b : S",
+        "stablehlo.return %1 : S",
+        "}",
+    ],
+}
+WRONG = {
+    "an unknown type": [NEGATE, "%1 = stablehlo.negate %v : tensor<4xfloat>"],
+    "a line with a location": [NEGATE, '%1 = stablehlo.add %v, %w : V loc("model.py":7:1)'],
+    "an open bracket": [NEGATE, "%1 = stablehlo.transpose %v, dims = [0% : (V) -> V"],
+    "an operand with no name": [NEGATE, "%1 = stablehlo.negate %v, % : V"],
+    "another result": [NEGATE, "%1 = stablehlo.negate %w : V"],
+    "operands that differ": ["%0 = stablehlo.add %v, %v : V", "%1 = stablehlo.add %w, %v : W"],
+    "other operands than declared": ["%0 = stablehlo.abs %v : (V) -> V", "%1 = stablehlo.abs %w : (V) -> W"],
+    "a reshape that loses elements": [
+        "%0 = stablehlo.reshape %v : (V) -> tensor<2x2xf32>",
+        "%1 = stablehlo.reshape %w : (W) -> tensor<2x2xf32>",
+    ],
+    "a broadcast that does not fit": [
+        "%0 = stablehlo.broadcast_in_dim %v, dims = [0] : (V) -> M",
+        "%1 = stablehlo.broadcast_in_dim %w, dims = [0] : (W) -> M",
+    ],
+    "a constant named twice": ["%0 = stablehlo.constant dense<1.0> : S"] * 2,
+}
+
+
+@pytest.mark.parametrize("name", READABLE | WRONG)
+def test_the_short_cuts_agree_with_the_full_parser(monkeypatch, name):
+    lines = (READABLE | WRONG)[name]
+    quick = outcome(lines)
+    assert quick.startswith("m.mlir:3: ") if name in WRONG else isinstance(quick, list)
+    monkeypatch.setattr(LineReader, "statements", Reader.statements)
+    assert quick == outcome(lines)
+
+
+def test_scalar_constants_are_shared_within_a_block_only():
+    def sum_of_twos(prefix):
+        twos = [f"%{prefix}{i} = stablehlo.constant dense<2.0> : S" for i in range(2)]
+        return [*twos, f"%{prefix} = stablehlo.add %{prefix}0, %{prefix}1 : S"]
+
+    branch = ["%n = stablehlo.negate %s : S", *sum_of_twos("b"), "stablehlo.return %b : S"]
+    case = ['%0 = "stablehlo.case"(%i) ({', *branch, "}, {", *branch, "}) : (tensor<i32>) -> S"]
+    graph = read(*sum_of_twos("a"), *case, *sum_of_twos("c"))
+    graph.verify()
+    two, before, case_op, after = graph.body.ops
+    assert {*before.operands, *after.operands} == {*two.results}
+    for region in case_op.regions:
+        _, own, add = region.ops
+        assert {*add.operands} == {*own.results}
+
+
+def test_constants_that_differ_in_sign_or_type_are_not_shared():
+    spellings = ["dense<0.0> : S", "dense<-0.0> : S", "dense<0.0> : tensor<f16>"]
+    graph = read(*(f"%{i} = stablehlo.constant {text}" for i, text in enumerate(spellings * 2)))
+    assert [op.results[0].dtype for op in graph.ops] == [np.float32, np.float32, np.float16]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from dtensor.ir.ops import Value
 from dtensor.passes.planning.flow import Node
+from dtensor.passes.planning.weights import Weight, find_weights, settle_weights
 from expanders.core.expander import ManyOptions
 from expanders.core.options import Options, join
 from layouts import Mesh
@@ -26,7 +27,7 @@ class Spread(NamedTuple):
     touching: dict[Value, list[Node]]  # the producer and users of each value that is neither fixed nor uniform
 
 
-def spread(nodes: Sequence[Node], seeds: Mapping[Value, Options]) -> Spread:
+def spread(nodes: Sequence[Node], seeds: Mapping[Value, Options], counts_bytes: bool) -> Spread:
     options: dict[Value, Options] = {}
     touching: dict[Value, list[Node]] = {}
     uniform: set[Value] = set()  # scalars, constants and their views fit any layout, and must not link their users
@@ -47,7 +48,12 @@ def spread(nodes: Sequence[Node], seeds: Mapping[Value, Options]) -> Spread:
             if x in touching:
                 touching[x].append(node)
     queue, known = deque(nodes), dict[Node, ManyOptions]()
-    _run(queue, options, touching, known)
+    # Small weights wait until the other layouts have spread, since those say which of their axes are worth trying.
+    weights = find_weights(nodes, options.keys() - touching.keys() - uniform) if counts_bytes else {}
+    _run(queue, options, touching, known, weights)
+    if weights:
+        weights = settle_weights(weights, known)
+        _run(deque(weights), options, touching, known, weights)
     # An axis that no annotation uses stays unused: a product's detour would carry it through the whole graph.
     direct, filled = options, _meshes_in_full_use(set(options.values()))
     detouring = dict.fromkeys(
@@ -61,7 +67,7 @@ def spread(nodes: Sequence[Node], seeds: Mapping[Value, Options]) -> Spread:
         for x, proposed in proposals:
             options[x] = join(options[x], proposed)
             queue += touching[x]
-        _run(queue, options, touching, known)
+        _run(queue, options, touching, known, weights)
     return Spread(options, direct, detouring, known, touching)
 
 
@@ -84,6 +90,7 @@ def _run(
     options: dict[Value, Options],
     touching: Mapping[Value, list[Node]],
     known_at: dict[Node, ManyOptions],
+    weights: Mapping[Node, Weight],
 ) -> None:
     options_of = options.__getitem__
     while queue:
@@ -91,6 +98,8 @@ def _run(
         node.queued = False
         values, sig = (*node.operands, *node.results), node.sig
         known = tuple(map(options_of, values))
+        if node in weights:
+            known = weights[node].heeded(known)
         growth = sig.memo.get(known)
         if growth is None:
             settled = sig.expander.settled_options(sig, node.mesh, known)
@@ -98,13 +107,15 @@ def _run(
         if growth:
             for position, proposed in growth:
                 x = values[position]
-                if x in touching:
-                    options[x] = proposed if options[x] is known[position] else join(options[x], proposed)
+                if x in touching and (grown := join(options[x], proposed)) is not options[x]:
+                    options[x] = grown
                     for neighbour in touching[x]:
                         if not neighbour.queued and (neighbour is not node or values.count(x) > 1):
                             neighbour.queued = True
                             queue.append(neighbour)
             known = tuple(map(options_of, values))
+            if node in weights:
+                known = weights[node].heeded(known)
         known_at[node] = known
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Cluster, Op, Value, results_of
+from dtensor.ir.ops import Block, Cluster, Op, Value
 from dtensor.passes.planning.columns import Candidates
 from dtensor.passes.planning.costs import CostModel
 from dtensor.passes.planning.flow import Flow, Node
@@ -53,8 +53,9 @@ class Plan:
             bind_variables(self)
 
     def _adopt(self, choices: Mapping[Node, Strategy]) -> None:
-        joined, strategies = itertools.chain.from_iterable, choices.values()
-        self.made.update(zip(joined(map(results_of, choices)), joined(map(results_of, strategies)), strict=True))
+        values = itertools.chain.from_iterable([node.results for node in choices])
+        layouts = itertools.chain.from_iterable([strategy.results for strategy in choices.values()])
+        self.made.update(zip(values, layouts, strict=True))
         for node, strategy in choices.items():
             if node.op:
                 self.strategies[node.op] = strategy

@@ -101,9 +101,14 @@ def test_a_sum_stays_pending_through_a_finite_factor():
     assert traffic(program) == [("all_reduce", 1.5 * 4)]
 
 
-def test_a_sum_over_dimensions_of_size_one_is_a_reshape():
-    program = checked(lambda x: x.sum((0, 2)), arrays((1, 8, 1)), x=["x", None, None], out0=[None])
-    assert "reduce" not in [op.kind for op in program.graph.ops]
+def test_a_sum_of_a_sum_over_dimensions_of_size_one_is_dropped():
+    program = checked(lambda x: x.sum(0).reshape(1, 8).sum(0), arrays((4, 8)), x=["x", None])
+    assert [op.kind for op in program.graph.ops].count("reduce") == 1
+
+
+def test_a_sum_of_one_negative_zero_is_positive():
+    x = np.array([[-0.0], [1.0]])
+    assert dt.partition(annotated(lambda x: 1 / x.sum(1), [x], x=["x", None])).run(x)[0] == np.inf
 
 
 def test_a_reduction_keeps_its_precision():

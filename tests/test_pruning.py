@@ -1,12 +1,14 @@
 """The shortcuts that keep planning quick change no plan's bytes."""
 
+import gc
 import random
+import weakref
 
 import numpy as np
 import pytest
 
 import dtensor as dt
-from dtensor.passes.planning import candidates, propagate
+from dtensor.passes.planning import candidates, propagate, spread
 from tests.random_programs import NUMPY_STEPS, program, random_inputs
 from tests.support import random_layout, random_mesh
 
@@ -107,3 +109,30 @@ def test_a_price_is_what_the_expansion_sends():
                     assert node.sig.expander.price(node.sig, strategy).traffic == sent
                     priced += bool(sent)
     assert priced > 20
+
+
+def test_a_value_that_is_gathered_anyway_is_reduced_from_that_copy():
+    mesh = dt.Mesh({"d": 8})
+    graph = dt.trace(lambda x: (x, x.sum(0), x.max(0)), dt.TensorType((16, 4096)))
+    graph.annotate("x", dt.Layout(["d", None], mesh)).annotate("out0", dt.Layout([None, None], mesh))
+    assert dt.partition(graph).cost.wire_bytes == 7 * 2 * 4096 * 4
+
+
+def test_sharded_weights_are_gathered_without_weighing_the_activations(monkeypatch):
+    graph = dt.trace(gated_mlp, *[dt.TensorType(shape) for shape in [(512, 32), (32, 128), (32, 128), (128, 32)]])
+    specs = {"x": ["data", None], "gate": ["data", "model"], "up": ["data", "model"], "down": ["model", "data"]}
+    graph.annotate_all((name, dt.Layout(spec, MESH)) for name, spec in (specs | {"out0": ["data", None]}).items())
+    pruned = dt.partition(graph)
+    monkeypatch.setattr(spread, "find_weights", lambda *_: {})
+    full = dt.partition(graph)
+    assert weighed(pruned.plan) == len(pruned.plan.candidates) < weighed(full.plan)
+    assert pruned.cost.wire_bytes == full.cost.wire_bytes == 3 * 16 * 32 * 4 + 1.5 * 256 * 32 * 4
+
+
+def test_a_graph_that_is_gone_leaves_no_signature():
+    graph = dt.trace(momentum_step, *[dt.TensorType(shape) for shape in [(14, 14), (14, 14), (34, 14), (8,)]])
+    plan = dt.partition(graph.annotate("[wm]", row := dt.Layout(["data", None], MESH)).annotate("out*", row)).plan
+    signatures = [weakref.ref(node.sig) for node in plan.flow.nodes if (14, 14) in [x.shape for x in node.results]]
+    del graph, plan
+    gc.collect()
+    assert signatures and not any(ref() for ref in signatures)

@@ -12,7 +12,7 @@ from expanders.core.signature import Signature
 from layouts import Layout, Mesh, TensorType
 
 _new = object.__new__
-sig_of, operands_of, results_of, regions_of = map(operator.attrgetter, ("sig", "operands", "results", "regions"))
+sig_of, results_of, regions_of = map(operator.attrgetter, ("sig", "results", "regions"))
 """For `map`, which is several times as quick as a loop."""
 
 

@@ -148,7 +148,7 @@ def _chains(origins: Origins, node: Node, layout: Layout, axes: Sequence[str] = 
         if not path:
             count = len(plan.candidates[node].strategies)
             choice = f"it is the cheapest of {count} ways to run {node_name(plan, node)}"
-            lines.append(f"{subject} follows no annotation: {choice if count > 1 else 'no other layout reaches it'}.")
+            lines.append(f"{subject} follows no annotation: {choice if count > 1 else 'no other layout could win'}.")
         elif len(path) == 1:
             lines.append(f"{subject} is fixed by {_annotation(plan, node)}.")
         else:

@@ -17,7 +17,7 @@ from layouts import Axes, Layout, Mesh, Shape, group_size
 from layouts.mesh import bits_of, disjoint, merged
 from layouts.shards import identity
 
-FAR = 16
+FAR = 16  # an operand this many times its result is never worth gathering just to spare a reduction
 _NO_AXES = itertools.repeat(())
 
 Factors = tuple[int | None, ...]
@@ -87,9 +87,10 @@ class FactorExpander(Expander):
         return _propose(mesh, rule.operands + rule.results, operands + results, rule.operands)
 
     def settled_options(self, sig: Signature, mesh: Mesh, options: ManyOptions) -> ManyOptions:
-        if type(self) is not FactorExpander:
+        if type(self).compute_layout_forward is not FactorExpander.compute_layout_forward:
             return super().settled_options(sig, mesh, options)
-        return _settled(self.rule_of(sig), mesh, options)
+        rule = self.rule_of(sig)
+        return _settled(rule.operands + rule.results, mesh, options)
 
     def detours(self, sig: Signature, mesh: Mesh, options: ManyOptions) -> ManyOptions:
         """Where two dimensions of a result compete for an axis, the later one may take the idle axes instead."""
@@ -114,9 +115,9 @@ class FactorExpander(Expander):
         if self.may_run_whole:
             return 0
         rule = self.rule_of(sig)
-        # An operand may be cheaper to gather than the result is to reduce, unless it is far larger.
         may_reduce = not rule.reduction or bool(self.flops) or sig.operands[0].size >= FAR * sig.results[0].size
-        return _steady(rule, options, may_reduce)
+        dear = rule.moves if may_reduce else rule.moves | reduced_factors(rule)
+        return _steady(rule.operands + rule.results, options, dear)
 
     def offers(
         self, sig: Signature, mesh: Mesh, options: ManyOptions, must_divide: bool, firm: int
@@ -235,16 +236,14 @@ def _propose(mesh: Mesh, known: tuple[Factors, ...], options: ManyOptions, asked
 
 
 @functools.cache
-def _settled(rule: Rule, mesh: Mesh, options: ManyOptions) -> ManyOptions:
+def _settled(tensors: tuple[Factors, ...], mesh: Mesh, options: ManyOptions) -> ManyOptions:
     """Both rules in one step: every dimension gets all the choices of its factor."""
-    tensors = rule.operands + rule.results
     choices = _factor_choices(tensors, options).get
     return tuple([Options.of(mesh, map(choices, factors, x.dims)) for factors, x in zip(tensors, options)])  # noqa: B905
 
 
 @functools.cache
-def _steady(rule: Rule, options: ManyOptions, may_reduce: bool) -> int:
-    tensors, dear = rule.operands + rule.results, rule.moves if may_reduce else rule.moves | reduced_factors(rule)
+def _steady(tensors: tuple[Factors, ...], options: ManyOptions, dear: frozenset[int]) -> int:
     among = -1
     for factors, x in zip(tensors, options, strict=True):
         if None in factors or dear:

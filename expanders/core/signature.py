@@ -87,7 +87,7 @@ def signature(
     return sig
 
 
-_forget = _interned.pop
+_forget = _interned.pop  # a callback passes the dead reference, which serves as the default
 
 
 def _infer(expander: Expander, operands: Types, attrs: Mapping[str, Any]) -> Types:

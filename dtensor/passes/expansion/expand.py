@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 from dtensor.ir.ops import Block, Move, Op, Value
@@ -57,9 +56,9 @@ class _Expansion:
                 continue
             strategy = strategies[op]
             operands: list[Any] = list(map(at_hand.get, zip(op.operands, strategy.operands)))  # noqa: B905
-            while None in operands:
-                i = operands.index(None)
-                operands[i] = self.fetch(op.operands[i], strategy.operands[i], scope, op)
+            if None in operands:
+                for i, x in enumerate(op.operands):
+                    operands[i] = operands[i] or self.fetch(x, strategy.operands[i], scope, op)
             template = op.sig.memo.get(strategy) or self.template(op, strategy)
             if template.only:
                 ops.append(local := Op(template.only, operands, op.id, op.location, op.cluster, (), op))
@@ -70,7 +69,7 @@ class _Expansion:
         block.results = [self.fetch(x, plan.wanted[source, i], scope, None) for i, x in enumerate(source.results)]
         del self.open[scope]
         if early := self.early:
-            ops = list(chain.from_iterable(map(early.pop, ops, zip(ops))))
+            ops = [step for op in ops for step in early.pop(op, (op,))]
         block.ops = bucket_all_reduces(ops)
         return block
 

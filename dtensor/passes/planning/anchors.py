@@ -7,19 +7,16 @@ moving it first is never dearer than moving what is made from it.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dtensor.ir.ops import Value, operands_of, results_of, sig_of
+from dtensor.ir.ops import Value
 from dtensor.passes.planning.columns import Candidates, candidates_of
-from dtensor.passes.planning.flow import Flow, Node, tie_signature
+from dtensor.passes.planning.flow import Flow, Node
 from expanders.core.expander import Strategy
 from expanders.core.signature import Signature
 from layouts import Layout
-
-_joined = itertools.chain.from_iterable
 
 
 class Anchors(NamedTuple):
@@ -36,6 +33,11 @@ class _Region:
         self.layout, self.results = layout, 1
         self.parent: _Region | None = None
         self.nodes: list[Node] = []
+
+    def root(self) -> _Region:
+        while self.parent:
+            self = self.parent
+        return self
 
     def join(self, other: _Region) -> _Region:
         small, large = (self, other) if len(self.nodes) < len(other.nodes) else (other, self)
@@ -54,34 +56,36 @@ def find_anchors(flow: Flow) -> Anchors:
         if region.parent or region.results == 1:
             continue
         layout, nodes = region.layout, region.nodes
-        inside = set(_joined(map(results_of, nodes)))
-        outside = dict.fromkeys(itertools.filterfalse(inside.__contains__, _joined(map(operands_of, nodes))))
-        given = [x for x in outside if x in inputs and inputs[x].sig.attrs.get("layout") is layout]
-        if len([x for x in outside if x.type.rank]) > len(given) + 1:
+        inside = {x for node in nodes for x in node.results}
+        outside = dict.fromkeys([x for node in nodes for x in node.operands if x not in inside])
+        given = {x: inputs[x] for x in outside if x in inputs and inputs[x].sig.attrs.get("layout") is layout}
+        others = [x for x in outside if x not in given]
+        if len([x for x in others if x.type.rank]) > 1:
             continue
-        nodes += [inputs[x] for x in given if x not in shared]
-        settled.update(zip(nodes, map(_only, map(sig_of, nodes), itertools.repeat(layout)), strict=True))
-        for x in outside:
+        for node in nodes + [given[x] for x in given if x not in shared]:
+            settled[node] = node.sig.memo.get((_Region, layout)) or _only(node.sig, layout)
+        for x in others:
             wanted = layout if x.type.rank else Layout.whole(layout.mesh, 0)
-            if x not in given and (x, wanted) not in stand_ins:
-                sig = tie_signature((x.type,), (), wanted, False)
-                stand_ins[x, wanted] = Node(sig, [x], (), layout.mesh, flow.root, None, nodes[0].slots)
+            if (x, wanted) not in stand_ins:
+                # It takes `x` at the top level, as a result does.
+                stand_ins[x, wanted] = flow.new_tie([(x, (flow.root.block, 0))], (), flow.root, wanted)
     return Anchors(settled, [*itertools.filterfalse(settled.__contains__, flow.nodes), *stand_ins.values()])
 
 
 def _grow_regions(flow: Flow) -> tuple[list[_Region], set[Value]]:
     """Grow a region back from each annotated result. Also gives the values that are used outside one region."""
-    using: dict[Value, _Region] = {}
+    first_user: dict[Value, _Region] = {}
+    later_users: dict[Value, list[_Region]] = {}
     shared: set[Value] = set()
     regions: list[_Region] = []
     for node in reversed(flow.nodes):
         sig, region = node.sig, None
         if sig.expander.is_elementwise:
             made = node.results[0]
-            if made in using and made not in shared and _keeps_size(sig):
-                region = using[made]
-                while region.parent:
-                    region = region.parent
+            if made in first_user and made not in shared and (sig.memo.get(_Region) or _keeps_size(sig)):
+                region = first_user[made].root()
+                if made in later_users:
+                    region = _united(region, later_users.pop(made))
         elif not node.results and (layout := _layout_of_result(node, flow)):
             regions.append(region := _Region(layout))
         if region is None:
@@ -89,14 +93,20 @@ def _grow_regions(flow: Flow) -> tuple[list[_Region], set[Value]]:
             continue
         region.nodes.append(node)
         for x in node.operands:
-            if x.type.rank and (other := using.setdefault(x, region)) is not region:
-                while other.parent:
-                    other = other.parent
-                if other.layout is not region.layout:
-                    shared.add(x)
-                elif other is not region:
-                    region = region.join(other)
+            if x.type.rank and first_user.setdefault(x, region) is not region:
+                later_users.setdefault(x, []).append(region)
+    shared.update(x for x, users in later_users.items() if {first_user[x].root()} != set(map(_Region.root, users)))
     return regions, shared
+
+
+def _united(region: _Region, others: list[_Region]) -> _Region | None:
+    """One region of them all, if they agree on a layout."""
+    if any(other.layout is not region.layout for other in others):
+        return None
+    for other in others:
+        if other.root() is not region:
+            region = region.join(other.root())
+    return region
 
 
 def _layout_of_result(node: Node, flow: Flow) -> Layout | None:
@@ -106,14 +116,14 @@ def _layout_of_result(node: Node, flow: Flow) -> Layout | None:
     return layout if is_result and layout and layout.dims and not layout.open else None
 
 
-@functools.cache
 def _keeps_size(sig: Signature) -> bool:
     """Whether moving after the op would be no cheaper than moving before it."""
-    return max([t.nbytes for t in sig.operands]) <= sig.results[0].nbytes
+    keeps = sig.memo[_Region] = max([t.nbytes for t in sig.operands]) <= sig.results[0].nbytes
+    return keeps
 
 
-@functools.cache
 def _only(sig: Signature, layout: Layout) -> Candidates:
     """An elementwise op or a tie, in one layout."""
     operands = tuple([layout if x.rank else Layout.whole(layout.mesh, 0) for x in sig.operands])
-    return candidates_of((Strategy(operands, (layout,) * len(sig.results)),), ())
+    only = sig.memo[_Region, layout] = candidates_of((Strategy(operands, (layout,) * len(sig.results)),), ())
+    return only

@@ -25,11 +25,12 @@ class Column:
 column = functools.cache(Column)
 
 
-@functools.cache
 def through_view(sig: Signature, wanted: Column) -> Column:
     """What a view's operand has to be, for its result to be `wanted`."""
-    sources = [view_strategy(sig, layout).operands[0] for layout in wanted.distinct]
-    return column(tuple(map(sources.__getitem__, wanted.index)))
+    found: Column | None = sig.memo.get(wanted)
+    if found is None:
+        found = sig.memo[wanted] = column(tuple([view_strategy(sig, layout).operands[0] for layout in wanted.layouts]))
+    return found
 
 
 class Candidates:

@@ -7,59 +7,85 @@ divided anyway. Everywhere else the axis is *firm*: it stays on its one dimensio
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
 
 from dtensor.ir.ops import Value
 from dtensor.passes.planning.flow import Node
 from dtensor.passes.planning.spread import Spread
 from expanders.core.expander import ManyOptions
+from expanders.core.options import Options
+from expanders.core.signature import Signature
+from layouts import TensorType, group_size
+from layouts.mesh import bits_of
 
 
 def firm_axes(nodes: Sequence[Node], spread: Spread) -> dict[Node, int]:
-    options, touching, known_at = spread.options, spread.touching, spread.known
     firm: dict[Node, int] = {}
     loosened: list[tuple[Node, int]] = []
-    memo: dict[object, tuple[int, int]] = {}
+    axes_of = functools.cache(_axes_of)
     cheap: set[Value] = set()  # broadcasts, constants and their views, which cost little in any layout
-    fixed: set[Value] = set()
+    fixed: dict[Value, list[Node]] = {}  # and their users, who can share a gathered copy
+    takes_no_fixed = fixed.keys().isdisjoint
     for node in nodes:
         sig, operands = node.sig, node.operands
-        key = (sig, known_at[node], not fixed.isdisjoint(operands))
-        offered, steady = memo.get(key) or memo.setdefault(key, _axes_of(node, *key[1:]))
+        if takes_fixed := not takes_no_fixed(operands):
+            for x in filter(fixed.__contains__, operands):
+                fixed[x].append(node)
+        offered, steady = axes_of(sig, spread.known[node], takes_fixed)
         if not offered:
             cheap.update(node.results)
             continue
         if node.is_view:
             if cheap.issuperset(operands) or sig.results[0].size > sig.operands[0].size:
                 cheap.add(node.results[0])
-        elif node.results and node.results[0] not in touching and sig.results[0].rank:
-            fixed.update(node.results)
+        elif node.results and node.results[0] not in spread.touching and sig.results[0].rank:
+            fixed.update({x: [] for x in node.results})
         elif node.scope.parent or cheap.issuperset(operands):
             steady = 0  # in a loop, one gather beforehand can beat the smallest reduction
         if steady and not sig.expander.flops:
             firm[node] = steady
         if offered != steady:
             loosened.append((node, offered & ~steady))
-    unloosened = {x: options[x].bits for x in touching}
+    _loosen(firm, loosened, spread, fixed)
+    return firm
+
+
+def _loosen(
+    firm: dict[Node, int],
+    loosened: list[tuple[Node, int]],
+    spread: Spread,
+    fixed: Mapping[Value, list[Node]],
+) -> None:
+    options, touching = spread.options, {**spread.touching, **fixed}
+    passed: dict[Value, int] = {}
     while loosened:
         node, axes = loosened.pop()
-        for x in (*node.operands, *node.results):
-            if new := axes & unloosened.get(x, 0):
-                unloosened[x] ^= new
+        for x in (*node.operands, *itertools.filterfalse(fixed.__contains__, node.results)):
+            if x in touching and (new := axes & options[x].bits & ~passed.get(x, 0)):
+                passed[x] = passed.get(x, 0) | new
                 for neighbour in touching[x]:
                     if lost := firm.get(neighbour, 0) & new:
                         firm[neighbour] ^= lost
                         loosened.append((neighbour, lost))
-    return firm
 
 
-def _axes_of(node: Node, known: ManyOptions, takes_fixed: bool) -> tuple[int, int]:
-    """The axes on offer, and those that neither the op nor a fixed operand has a quarrel with."""
-    sig, offered = node.sig, 0
+def _axes_of(sig: Signature, known: ManyOptions, takes_fixed: bool) -> tuple[int, int]:
+    """The axes on offer, and those that neither the op, nor a size, nor a fixed operand has a quarrel with."""
+    offered = 0
     for x in known:
         offered |= x.bits
     steady = offered and sig.expander.steady_axes(sig, known)
+    for uneven in map(_uneven, known, sig.operands + sig.results) if steady else ():
+        steady &= ~uneven
     if steady and takes_fixed:
-        for has, could in zip(known, sig.expander.settled_options(sig, node.mesh, known), strict=True):
+        for has, could in zip(known, sig.expander.settled_options(sig, known[0].mesh, known), strict=True):
             steady &= has.bits | ~could.bits
     return offered, steady
+
+
+@functools.cache
+def _uneven(options: Options, tensor: TensorType) -> int:
+    dims = zip(options.dims, tensor.shape, strict=True)
+    return bits_of(sum([axes for choices, size in dims for axes in choices if size % group_size(axes)], ()))

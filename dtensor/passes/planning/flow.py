@@ -27,6 +27,8 @@ FEW_BLOCKS = 8
 Slot = tuple[Op | Block, int]
 """Where a value is used: an op's operand, or a block's result."""
 
+Takes = Sequence[tuple[Value, Slot]]
+
 
 class Scope:
     """A block, and how often it runs."""
@@ -60,8 +62,7 @@ def only_slices(sig: Signature, trips: float) -> bool:
     return trips * part.size < 2 * whole.size and not (is_thick and part.size * FEW_BLOCKS >= whole.size)
 
 
-@functools.cache
-def tie_signature(operands: Types, results: Types, layout: Layout | None, may_be_partial: bool) -> Signature:
+def _tie_signature(operands: Types, results: Types, layout: Layout | None, may_be_partial: bool) -> Signature:
     return signature(TIE, operands, {"layout": layout, "may_be_partial": may_be_partial}, results)
 
 
@@ -97,6 +98,7 @@ class Flow:
         self.root = Scope(graph.body)
         self.scopes: dict[Op | Block, Scope] = {graph.body: self.root}  # of blocks, and of the ops with regions
         self.homes: dict[Value, Scope] = {}  # of the values that are made inside regions
+        self._tie_signature = functools.cache(_tie_signature)
         self._view_depths: dict[Value, int] = {}
         for x in graph.inputs:
             self.tie([], [x], self.root, graph.annotations.get(x.name))
@@ -156,17 +158,23 @@ class Flow:
 
     def tie(
         self,
-        takes: Sequence[tuple[Value, Slot]],
+        takes: Takes,
         gives: Sequence[Value],
         scope: Scope,
         layout: Layout | None = None,
         may_be_partial: bool = False,
     ) -> Node:
+        self.nodes.append(node := self.new_tie(takes, gives, scope, layout, may_be_partial))
+        return node
+
+    def new_tie(
+        self, takes: Takes, gives: Sequence[Value], scope: Scope, layout: Layout | None, may_be_partial: bool = False
+    ) -> Node:
+        """A tie that is not among the `nodes`."""
         operands, slots = zip(*takes, strict=True) if takes else ((), ())
-        sig = tie_signature(tuple(map(type_of, operands)), tuple(map(type_of, gives)), layout, may_be_partial)
+        sig = self._tie_signature(tuple(map(type_of, operands)), tuple(map(type_of, gives)), layout, may_be_partial)
         mesh = layout.mesh if layout else self.meshes.get((gives or operands)[0], self.mesh)
-        self.nodes.append(Node(sig, operands, gives, mesh, scope, None, slots))
-        return self.nodes[-1]
+        return Node(sig, operands, gives, mesh, scope, None, slots)
 
     def _merge_groups(self, graph: Graph, outputs: Mapping[str, Node]) -> None:
         """Make one tie of the inputs, results and relayout ops in each of the graph's `same_layout` groups."""

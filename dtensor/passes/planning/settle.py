@@ -138,6 +138,7 @@ class Problem:
         if variable == FIXED:
             variable = self._variable(len(candidates.strategies))
         else:
+            assert not self._own[variable][0].costs  # an elementwise op costs the same in every layout
             local_cost += self._own[variable][2]
         self._own[variable] = (candidates, weight, local_cost)
         if sig.expander.is_elementwise:

@@ -14,7 +14,7 @@ from dtensor.passes.planning.flow import Node
 from dtensor.passes.planning.weights import Weight, find_weights, settle_weights
 from expanders.core.expander import ManyOptions
 from expanders.core.options import Options, join
-from layouts import Mesh
+from layouts import Layout, Mesh
 
 MAX_DETOUR_ROUNDS = 3
 
@@ -30,12 +30,13 @@ class Spread(NamedTuple):
 def spread(nodes: Sequence[Node], seeds: Mapping[Value, Options], counts_bytes: bool) -> Spread:
     options: dict[Value, Options] = {}
     touching: dict[Value, list[Node]] = {}
+    annotated: dict[Value, Layout] = {}
     uniform: set[Value] = set()  # scalars, constants and their views fit any layout, and must not link their users
     for node in nodes:
         fixed = node.sig.attrs.get("layout")
         for x in node.results:
             if fixed and not fixed.open:
-                options[x] = Options.exactly(fixed)
+                options[x], annotated[x] = Options.exactly(fixed), fixed
                 continue
             options[x] = seeds.get(x) or Options.none(node.mesh, x.type.rank)
             if not x.type.rank or (node.is_view and uniform.issuperset(node.operands)):
@@ -49,11 +50,11 @@ def spread(nodes: Sequence[Node], seeds: Mapping[Value, Options], counts_bytes: 
                 touching[x].append(node)
     queue, known = deque(nodes), dict[Node, ManyOptions]()
     # Small weights wait until the other layouts have spread, since those say which of their axes are worth trying.
-    weights = find_weights(nodes, options.keys() - touching.keys() - uniform) if counts_bytes else {}
+    weights = find_weights(nodes, annotated) if counts_bytes else {}
     _run(queue, options, touching, known, weights)
     if weights:
-        weights = settle_weights(weights, known)
-        _run(deque(weights), options, touching, known, weights)
+        before, weights = weights, settle_weights(weights, known)
+        _run(deque([node for node in weights if weights[node] != before[node]]), options, touching, known, weights)
     # An axis that no annotation uses stays unused: a product's detour would carry it through the whole graph.
     direct, filled = options, _meshes_in_full_use(set(options.values()))
     detouring = dict.fromkeys(

@@ -8,7 +8,9 @@ contraction contests the axis, the weight does not propose it. Sets of axes are 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dtensor.ir.ops import Value
@@ -17,35 +19,41 @@ from expanders.core.expander import ManyOptions
 from expanders.core.factors import FactorExpander
 from expanders.core.options import Options
 from expanders.core.signature import Signature
-from layouts import Axes, Shape, group_size
+from layouts import Axes, Layout, Shape, group_size
 from layouts.mesh import bits_of
 
 DEARER = 4
 
 
 class Weight(NamedTuple):
-    """The small tensor of a contraction: an annotated operand, or else the result."""
+    """The small tensor of a contraction: an annotated operand, or the result."""
 
     position: int
     dims: Shape  # those whose splitting leaves a far larger tensor whole or partial
     ratio: float  # the least such tensor's size over the weight's
     tokens: tuple[tuple[int, int], ...]  # what the weight lacks, as a large tensor's position and dimension
-    axes: int = -1  # that it does not propose for `dims`
+    axes: int  # that it does not propose for `dims`
 
     def heeded(self, known: ManyOptions) -> ManyOptions:
         i = self.position
         return (*known[:i], _without(known[i], self.dims, self.axes), *known[i + 1 :])
 
 
-def find_weights(nodes: Sequence[Node], annotated: Collection[Value]) -> dict[Node, Weight]:
-    """The contractions that have a weight. It proposes nothing for its `dims` until `settle_weights` says what."""
-    weights = {}
-    for node in nodes:
-        if node.sig.kind == "dot_general" and not node.sig.attrs["batch"][0]:
-            given = [i for i, x in enumerate(node.operands) if _source(x) in annotated]
-            if weight := next(filter(None, [_weight(node.sig, i) for i in (*given, 2)]), None):
-                weights[node] = weight
-    return weights
+def find_weights(nodes: Sequence[Node], annotated: Mapping[Value, Layout]) -> dict[Node, Weight]:
+    """The contractions that have a weight. Until `settle_weights`, it holds back any axis that tokens may have."""
+    weights, weight_of = {}, functools.cache(_weight)
+    others = dict(annotated)
+    for node in [node for node in nodes if node.sig.kind in ("dot_general", "gather")]:
+        sources = list(map(_source, node.operands))
+        if node.sig.kind == "gather":
+            others.pop(sources[0], None)
+        elif weight := weight_of(node.sig, *map(annotated.__contains__, sources)):
+            weights[node] = weight
+            if weight.position < len(sources):
+                others.pop(sources[weight.position], None)
+    axes = functools.reduce(operator.or_, [layout.bits for layout in others.values()], 0)
+    holding = {weight: weight._replace(axes=axes) for weight in set(weights.values())}
+    return {node: holding[weight] for node, weight in weights.items()}
 
 
 def settle_weights(weights: Mapping[Node, Weight], known: Mapping[Node, ManyOptions]) -> dict[Node, Weight]:
@@ -55,7 +63,11 @@ def settle_weights(weights: Mapping[Node, Weight], known: Mapping[Node, ManyOpti
         steady = sig.expander.steady_axes(sig, options)
         for x in options:
             quiet &= steady | ~x.bits
-    settled = functools.cache(lambda sig, weight, options: weight._replace(axes=quiet & _on_tokens(sig, weight, options)))
+
+    @functools.cache
+    def settled(sig: Signature, weight: Weight, options: ManyOptions) -> Weight:
+        return weight._replace(axes=weight.axes & quiet & _on_tokens(sig, weight, options))
+
     return {node: settled(node.sig, weight, known[node]) for node, weight in weights.items()}
 
 
@@ -64,15 +76,18 @@ def _source(x: Value) -> Value:
     return op.operands[0] if op and op.sig.kind in ("convert", "transpose") else x
 
 
-@functools.cache
-def _weight(sig: Signature, position: int) -> Weight | None:
+def _weight(sig: Signature, *is_annotated: bool) -> Weight | None:
     assert isinstance(sig.expander, FactorExpander)
+    if sig.attrs["batch"][0]:
+        return None
     rule, sizes = sig.expander.rule_of(sig), [x.size for x in sig.operands + sig.results]
-    tensors = rule.operands + rule.results
-    own, large = tensors[position], [i for i, size in enumerate(sizes) if size >= DEARER * sizes[position] > 0]
-    left = {d: sizes[i] for i in large for d, factor in enumerate(own) if factor not in tensors[i]}
-    tokens = tuple([(i, d) for i in large[:1] for d, factor in enumerate(tensors[i]) if factor not in own])
-    return Weight(position, (*left,), min(left.values()) / sizes[position], tokens) if left else None
+    size, position = min(itertools.compress(zip(sizes, range(3), strict=True), (*is_annotated, True)))
+    tensors, large = rule.operands + rule.results, [i for i in range(3) if sizes[i] >= DEARER * size > 0]
+    left = {d: sizes[i] for i in large for d, factor in enumerate(tensors[position]) if factor not in tensors[i]}
+    if not left:
+        return None
+    tokens = [(large[0], d) for d, factor in enumerate(tensors[large[0]]) if factor not in tensors[position]]
+    return Weight(position, tuple(left), min(left.values()) / size, tuple(tokens), 0)
 
 
 def _on_tokens(sig: Signature, weight: Weight, known: ManyOptions) -> int:

@@ -1,4 +1,4 @@
-"""Raises the reduce of values and their positions to argmax or argmin."""
+"""Raises the reduce of values and their positions to argmax or argmin, and drops a reduce that does nothing."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ from layouts.shards import identity
 
 
 @idiom("reduce")
-def drop_unit_dims(builder: Builder, sig: Signature, operands: Sequence[Value]) -> Sequence[Value] | None:
-    """The gradient of a broadcast sums over dimensions of size 1, which is a reshape."""
-    if len(operands) != 2 or sig.operands[0].size != sig.results[0].size or not sig.results[0].size:
+def drop_second_reduction(builder: Builder, sig: Signature, operands: Sequence[Value]) -> Sequence[Value] | None:
+    """The gradient of a broadcast sums, puts in dimensions of size 1, and sums again over those."""
+    x, *inits = operands
+    first = x.op.operands[0].op if x.op and x.op.sig.kind == "reshape" else None
+    if first is None or first.sig.kind != "reduce" or len(inits) > 1 or x.type.size != sig.results[0].size:
         return None
-    if not is_identity(sig.attrs["body"], operands[1]):
+    body = sig.attrs["body"]
+    if first.attrs["body"] != body or [*first.operands[1:]] != inits or not is_identity(body, inits[0]):
         return None
-    return [builder.reshape(operands[0], sig.results[0].shape)]
+    return [builder.reshape(x, sig.results[0].shape)]
 
 
 @idiom("reduce")

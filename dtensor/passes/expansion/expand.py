@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from dtensor.ir.ops import Block, Move, Op, Value
 from dtensor.passes.expansion.buckets import bucket_all_reduces
@@ -55,10 +54,10 @@ class _Expansion:
                     self.tied_op(op, scope)
                 continue
             strategy = strategies[op]
-            operands: list[Any] = list(map(at_hand.get, zip(op.operands, strategy.operands)))  # noqa: B905
-            if None in operands:
-                for i, x in enumerate(op.operands):
-                    operands[i] = operands[i] or self.fetch(x, strategy.operands[i], scope, op)
+            operands: list[Value] = []
+            for x in op.operands:
+                layout = strategy.operands[len(operands)]
+                operands.append(at_hand.get((x, layout)) or self.fetch(x, layout, scope, op))
             template = op.sig.memo.get(strategy) or self.template(op, strategy)
             if template.only:
                 ops.append(local := Op(template.only, operands, op.id, op.location, op.cluster, (), op))
@@ -69,7 +68,7 @@ class _Expansion:
         block.results = [self.fetch(x, plan.wanted[source, i], scope, None) for i, x in enumerate(source.results)]
         del self.open[scope]
         if early := self.early:
-            ops = [step for op in ops for step in early.pop(op, (op,))]
+            ops = [step for op in ops for step in (early.pop(op) if op in early else (op,))]
         block.ops = bucket_all_reduces(ops)
         return block
 

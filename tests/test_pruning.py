@@ -119,14 +119,20 @@ def test_a_value_that_is_gathered_anyway_is_reduced_from_that_copy():
 
 
 def test_sharded_weights_are_gathered_without_weighing_the_activations(monkeypatch):
-    graph = dt.trace(gated_mlp, *[dt.TensorType(shape) for shape in [(512, 32), (32, 128), (32, 128), (128, 32)]])
+    def stack(x, gate, up, down):
+        for weights in zip(gate, up, down, strict=True):
+            x = x + gated_mlp(x, *weights)
+        return x
+
+    wide, narrow = [dt.TensorType((32, 128))] * 6, [dt.TensorType((128, 32))] * 6
+    graph = dt.trace(stack, dt.TensorType((512, 32)), wide, wide, narrow)
     specs = {"x": ["data", None], "gate": ["data", "model"], "up": ["data", "model"], "down": ["model", "data"]}
     graph.annotate_all((name, dt.Layout(spec, MESH)) for name, spec in (specs | {"out0": ["data", None]}).items())
     pruned = dt.partition(graph)
     monkeypatch.setattr(spread, "find_weights", lambda *_: {})
     full = dt.partition(graph)
-    assert weighed(pruned.plan) == len(pruned.plan.candidates) < weighed(full.plan)
-    assert pruned.cost.wire_bytes == full.cost.wire_bytes == 3 * 16 * 32 * 4 + 1.5 * 256 * 32 * 4
+    assert 1.5 * weighed(pruned.plan) < weighed(full.plan)
+    assert pruned.cost.wire_bytes == full.cost.wire_bytes == 6 * (3 * 16 * 32 * 4 + 1.5 * 256 * 32 * 4)
 
 
 def test_a_graph_that_is_gone_leaves_no_signature():

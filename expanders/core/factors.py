@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from expanders.core.expander import Expander, ManyOptions, Price, Strategy
@@ -87,7 +87,7 @@ class FactorExpander(Expander):
         return _propose(mesh, rule.operands + rule.results, operands + results, rule.operands)
 
     def settled_options(self, sig: Signature, mesh: Mesh, options: ManyOptions) -> ManyOptions:
-        if _overrides(type(self), "compute_layout_forward", "compute_layout_backward"):
+        if _overrides(self, "compute_layout_forward", "compute_layout_backward"):
             return super().settled_options(sig, mesh, options)
         rule = self.rule_of(sig)
         return _settled(rule.operands + rule.results, mesh, options)
@@ -172,7 +172,7 @@ class FactorExpander(Expander):
     def _is_one_local_op(self, sig: Signature, strategy: Strategy) -> bool:
         """Whether `expand` would emit just the local op, as it nearly always does. Then it need not be recorded."""
         rule = self.rule_of(sig)
-        if _overrides(type(self), "expand", "expand_locally"):
+        if _overrides(self, "expand", "expand_locally"):
             return False
         if rule.moves and self._moves_data(sig, strategy):
             return False
@@ -214,8 +214,8 @@ class FactorExpander(Expander):
 
 
 @functools.cache
-def _overrides(kind: Hashable, *methods: str) -> bool:
-    return any(getattr(kind, name) is not getattr(FactorExpander, name) for name in methods)
+def _overrides(expander: FactorExpander, *methods: str) -> bool:
+    return any(getattr(type(expander), name) is not getattr(FactorExpander, name) for name in methods)
 
 
 @functools.cache

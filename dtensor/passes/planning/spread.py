@@ -53,7 +53,7 @@ def spread(nodes: Sequence[Node], seeds: Mapping[Value, Options], counts_bytes: 
     weights = find_weights(nodes, annotated) if counts_bytes else {}
     _run(queue, options, touching, known, weights)
     if weights:
-        before, weights = weights, settle_weights(weights, known)
+        before, weights = weights, settle_weights(weights, known, options)
         _run(deque([node for node in weights if weights[node] != before[node]]), options, touching, known, weights)
     # An axis that no annotation uses stays unused: a product's detour would carry it through the whole graph.
     direct, filled = options, _meshes_in_full_use(set(options.values()))

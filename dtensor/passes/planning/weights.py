@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,7 +23,9 @@ from expanders.core.signature import Signature
 from layouts import Axes, Layout, Shape, group_size
 from layouts.mesh import bits_of
 
-DEARER = 4
+MIN_WEIGHTS = 16  # with fewer, weighing everything is quick enough
+DEARER = 4  # a tensor is large if it is this many times its weight
+MARGIN = 2  # and dear to move if this many times all its weights, since their gradients may be reduced in full
 
 
 class Weight(NamedTuple):
@@ -30,7 +33,7 @@ class Weight(NamedTuple):
 
     position: int
     dims: Shape  # those whose splitting leaves a far larger tensor whole or partial
-    ratio: float  # the least such tensor's size over the weight's
+    large: Shape  # the positions of those tensors
     tokens: tuple[tuple[int, int], ...]  # what the weight lacks, as a large tensor's position and dimension
     axes: int  # that it does not propose for `dims`
 
@@ -51,24 +54,36 @@ def find_weights(nodes: Sequence[Node], annotated: Mapping[Value, Layout]) -> di
             weights[node] = weight
             if weight.position < len(sources):
                 others.pop(sources[weight.position], None)
+    if len(weights) < MIN_WEIGHTS:
+        return {}
     axes = functools.reduce(operator.or_, [layout.bits for layout in others.values()], 0)
     holding = {weight: weight._replace(axes=axes) for weight in set(weights.values())}
     return {node: holding[weight] for node, weight in weights.items()}
 
 
-def settle_weights(weights: Mapping[Node, Weight], known: Mapping[Node, ManyOptions]) -> dict[Node, Weight]:
+def settle_weights(
+    weights: Mapping[Node, Weight], known: Mapping[Node, ManyOptions], options: Mapping[Value, Options]
+) -> dict[Node, Weight]:
     """Once all else has spread: the weights, holding back only the axes that are best left on the tokens."""
     quiet = -1
-    for sig, options in {(node.sig, options) for node, options in known.items() if node.sig.expander.flops}:
-        steady = sig.expander.steady_axes(sig, options)
-        for x in options:
-            quiet &= steady | ~x.bits
+    for sig, its_options in {(node.sig, known[node]) for node in known if node.sig.expander.flops}:
+        quiet &= sig.expander.steady_axes(sig, its_options) | ~_offered(its_options)
+    served = Counter[Value]()  # moving one large tensor would spare moving every weight that meets it
+    for node, weight in weights.items():
+        values = (*node.operands, *node.results)
+        for i in weight.large:
+            served[_source(values[i])] += values[weight.position].type.size
+    settled, on_tokens = {}, functools.cache(_on_tokens)
+    for node, weight in weights.items():
+        values = (*node.operands, *node.results)
+        margin = min([values[i].type.size / served[_source(values[i])] for i in weight.large])
+        axes = on_tokens(node.sig, weight, tuple(map(options.__getitem__, values)), margin)
+        settled[node] = weight if weight.axes == axes & quiet else weight._replace(axes=weight.axes & axes & quiet)
+    return settled
 
-    @functools.cache
-    def settled(sig: Signature, weight: Weight, options: ManyOptions) -> Weight:
-        return weight._replace(axes=weight.axes & quiet & _on_tokens(sig, weight, options))
 
-    return {node: settled(node.sig, weight, known[node]) for node, weight in weights.items()}
+def _offered(options: ManyOptions) -> int:
+    return functools.reduce(operator.or_, [x.bits for x in options])
 
 
 def _source(x: Value) -> Value:
@@ -83,15 +98,17 @@ def _weight(sig: Signature, *is_annotated: bool) -> Weight | None:
     rule, sizes = sig.expander.rule_of(sig), [x.size for x in sig.operands + sig.results]
     size, position = min(itertools.compress(zip(sizes, range(3), strict=True), (*is_annotated, True)))
     tensors, large = rule.operands + rule.results, [i for i in range(3) if sizes[i] >= DEARER * size > 0]
-    left = {d: sizes[i] for i in large for d, factor in enumerate(tensors[position]) if factor not in tensors[i]}
+    left = {d: i for i in large for d, factor in enumerate(tensors[position]) if factor not in tensors[i]}
     if not left:
         return None
     tokens = [(large[0], d) for d, factor in enumerate(tensors[large[0]]) if factor not in tensors[position]]
-    return Weight(position, tuple(left), min(left.values()) / size, tuple(tokens), 0)
+    return Weight(position, tuple(left), tuple(sorted(set(left.values()))), tuple(tokens), 0)
 
 
-def _on_tokens(sig: Signature, weight: Weight, known: ManyOptions) -> int:
+def _on_tokens(sig: Signature, weight: Weight, known: ManyOptions, margin: float) -> int:
     """The axes that split the tokens evenly, and that would cost far more on the weight."""
+    if _offered(known) != bits_of(known[0].mesh.axes):
+        return 0  # the contest for an axis is what offers the product the idle ones
     axes: Axes = ()
     for i, dim in weight.tokens:
         for choice in (choices := known[i].dims[dim]):
@@ -99,7 +116,7 @@ def _on_tokens(sig: Signature, weight: Weight, known: ManyOptions) -> int:
                 return 0
             axes += choice
     # The tokens' other axes make the large tensor smaller, and not the weight.
-    return bits_of(tuple([axis for axis in axes if weight.ratio * axis.size >= DEARER * group_size(axes)]))
+    return bits_of(tuple([axis for axis in axes if margin * axis.size >= MARGIN * group_size(axes)]))
 
 
 @functools.cache

@@ -25,7 +25,7 @@ def firm_axes(nodes: Sequence[Node], spread: Spread) -> dict[Node, int]:
     firm: dict[Node, int] = {}
     loosened: list[tuple[Node, int]] = []
     axes_of = functools.cache(_axes_of)
-    cheap: set[Value] = set()  # broadcasts, constants and their views, which cost little in any layout
+    cheap: set[Value] = set()  # broadcasts, constants and what is made of them alone cost little in any layout
     fixed: dict[Value, list[Node]] = {}  # and their users, who can share a gathered copy
     takes_no_fixed = fixed.keys().isdisjoint
     for node in nodes:
@@ -42,8 +42,12 @@ def firm_axes(nodes: Sequence[Node], spread: Spread) -> dict[Node, int]:
                 cheap.add(node.results[0])
         elif node.results and node.results[0] not in spread.touching and sig.results[0].rank:
             fixed.update({x: [] for x in node.results})
-        elif node.scope.parent or cheap.issuperset(operands):
+        elif node.scope.parent:
             steady = 0  # in a loop, one gather beforehand can beat the smallest reduction
+        elif cheap.issuperset(operands):
+            cheap.update(node.results)
+            for x in node.results:  # nor need an axis be reduced over, if all the operands can do without it
+                steady &= spread.options[x].bits
         if steady and not sig.expander.flops:
             firm[node] = steady
         if offered != steady:

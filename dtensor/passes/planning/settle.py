@@ -91,11 +91,26 @@ class Problem:
         self.sizes.append(size)
         return len(self.sizes) - 1
 
+    def _values_at_stake(self, nodes: Sequence[Node]) -> set[Value]:
+        """The values of the nodes that have a choice, with their views. Moving others costs the same in any plan."""
+        found: set[Value] = set()
+        for node in nodes:
+            if not node.is_view and len(self._offered[node].strategies) > 1:
+                found.update(node.operands, node.results)
+        for x, view in reversed(self._views.items()):
+            if x in found:
+                found.update(view.operands)
+        for x, view in self._views.items():
+            if not found.isdisjoint(view.operands):
+                found.add(x)
+        return found
+
     def _add_nodes(self, nodes: Sequence[Node]) -> None:
         """Last first, so that a node's uses are known when it is reached."""
         offered, root, views, made, uses = self._offered, self.flow.root, self._views, self._made, self._uses
+        at_stake = self._values_at_stake(nodes)
         for node in reversed(nodes):
-            if node.is_view:
+            if node.is_view or (at_stake.isdisjoint(node.operands) and at_stake.isdisjoint(node.results)):
                 continue
             candidates, variable = offered[node], FIXED
             if len(candidates.strategies) > 1:
@@ -106,6 +121,8 @@ class Problem:
             is_at_top = node.scope is root and (node.op or not self.flow.homes)
             for i in reversed(range(len(takes))):
                 x, layouts = node.operands[i], takes[i]
+                if x not in at_stake:
+                    continue
                 while (view := views.get(x)) and view.operands:
                     x, layouts = view.operands[0], through_view(view.sig, layouts)
                 if view:

@@ -93,3 +93,9 @@ def test_constants_that_differ_in_sign_or_type_are_not_shared():
     spellings = ["dense<0.0> : S", "dense<-0.0> : S", "dense<0.0> : tensor<f16>"]
     graph = read(*(f"%{i} = stablehlo.constant {text}" for i, text in enumerate(spellings * 2)))
     assert [op.results[0].dtype for op in graph.ops] == [np.float32, np.float32, np.float16]
+
+
+@pytest.mark.parametrize(("group", "count"), [([], 1), (["sdy.sharding_group %0 group_id=0 : V"], 2)])
+def test_broadcasts_of_a_scalar_are_shared_unless_a_group_names_one(group, count):
+    graph = read(*(f"%{i} = stablehlo.broadcast_in_dim %s, dims = [] : (S) -> V" for i in range(2)), *group)
+    assert [op.kind for op in graph.ops].count("broadcast_in_dim") == count

@@ -2,7 +2,8 @@
 
 A line is its values and the text around them. That text is remembered with the Signature that it gave, so a line
 that differs from an earlier one only in its values costs one regular expression and one look-up. A line that
-differs in its types too is not parsed, and mostly not lowered either. Equal scalar constants of a block become one op.
+differs in its types too is not parsed, and mostly not lowered either. Equal scalar constants of a block become one op,
+and so do their broadcasts.
 """
 
 from __future__ import annotations
@@ -48,7 +49,6 @@ class _Line(NamedTuple):
     text: str  # the same less its types, with a newline, which no line holds, for each group of operands
     declared: _Declared | None
     name: str
-    has_count: bool
     operands: tuple[Value, ...]
     place: str
 
@@ -58,13 +58,15 @@ class LineReader(Reader):
         super().__init__(text, file_name)
         self._has_places = " loc(" in text
         self._seen: dict[object, Signature] = {}
+        self._uniform: set[Signature] = set()  # scalar constants and their broadcasts, of which a block needs one each
+        self._may_share_arrays = "sharding_group" not in text  # a group names one use of a value
         self._models: dict[str, Signature] = {}
         self._spelled: dict[str, tuple[str, str, Attributes, Sequence[Any]]] = {}
 
     def statements(self, block: Block) -> None:
-        scalars: dict[object, Value] = {}
+        shared: dict[object, Value] = {}
         while True:
-            line = None if self.pending else self._repeat(block, scalars)
+            line = None if self.pending else self._repeat(block, shared)
             number, count = self.line + 1, len(block.ops)
             parsed = (line and self._plain(line)) or self.statement()
             if parsed is None:
@@ -74,13 +76,19 @@ class LineReader(Reader):
                 continue
             op = block.ops[-1] if len(block.ops) == count + 1 else None
             if op and not op.regions and _is_all_of(op, line, parsed):
-                self._seen[line.key] = op.sig
-                if _is_scalar_constant(op.sig) and not line.has_count:
-                    scalars[line.key] = op.results[0]
+                self._remember(line.key, op.sig)
+                if op.sig in self._uniform:
+                    shared[op.sig, line.operands] = op.results[0]
 
-    def _repeat(self, block: Block, scalars: dict[object, Value]) -> _Line | None:
+    def _remember(self, key: object, sig: Signature) -> None:
+        self._seen[key] = sig
+        is_splat = sig.kind == "broadcast_in_dim" and not sig.operands[0].rank and self._may_share_arrays
+        if is_splat or (sig.kind == "constant" and not sig.results[0].rank):
+            self._uniform.add(sig)
+
+    def _repeat(self, block: Block, shared: dict[object, Value]) -> _Line | None:
         """Append each line that repeats an earlier one. Returns the next, if it has the look of an op."""
-        lines, values, seen, builder = self.lines, self.values, self._seen, self.builder
+        lines, values, seen, uniform, builder = self.lines, self.values, self._seen, self._uniform, self.builder
         append, file_name, has_places, place = block.ops.append, self.file_name, self._has_places, ""
         number, next_id = self.line, builder.next_id
         stop = min(len(lines), number + MAX_OPS - next_id)
@@ -108,11 +116,6 @@ class LineReader(Reader):
                     if has_places:
                         head, place = _split_place(head)
                     operands, key = (), count + head
-                    if key in scalars:
-                        values[name] = scalars[key]
-                        number += 1
-                        next_id += 1
-                        continue
                 sig = seen.get(key)
                 if sig is None:
                     text, _, types = (f"{head}\n{tail}" if first else head).rpartition(" : ")
@@ -120,18 +123,21 @@ class LineReader(Reader):
                     if declared and text in self._models:
                         sig = _reshaped(self._models[text], operands, *declared)
                     if sig is None:
-                        return _Line(key, text, declared, name, bool(count), operands, place)
-                    seen[key] = sig
+                        return _Line(key, text, declared, name, operands, place)
+                    self._remember(key, sig)
                 number += 1
-                location = self.location_of(place, number) if place else _new(Location, (file_name, number, ""))
-                op = Op(sig, operands, next_id, location)
                 next_id += 1
+                if sig in uniform and not count and (sig, operands) in shared:
+                    values[name] = shared[sig, operands]
+                    continue
+                location = self.location_of(place, number) if place else _new(Location, (file_name, number, ""))
+                op = Op(sig, operands, next_id - 1, location)
                 append(op)
                 values[name] = op.results[0]
                 if count:
                     values.update({f"{name}#{i}": x for i, x in enumerate(op.results)})
-                elif not first and _is_scalar_constant(sig):
-                    scalars[key] = op.results[0]
+                elif sig in uniform:
+                    shared[sig, operands] = op.results[0]
         except KeyError:  # a name that the line itself defines, or a mistake
             pass
         finally:
@@ -175,10 +181,6 @@ class LineReader(Reader):
 def _is_all_of(op: Op, line: _Line, parsed: Parsed) -> bool:
     """Whether the statement came to just this op, on the values that the line names."""
     return (*op.operands,) == (*parsed.operands,) == line.operands and op.results == (*parsed.results,)
-
-
-def _is_scalar_constant(sig: Signature) -> bool:
-    return sig.kind == "constant" and not sig.results[0].rank
 
 
 def _reshaped(

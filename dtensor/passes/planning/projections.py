@@ -17,6 +17,7 @@ from typing import NamedTuple
 from dtensor.ir.builder import Builder
 from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Block, Op, Value, inputs_of
+from dtensor.passes.planning.columns import Candidates
 from dtensor.passes.rewriting.simplify import simplify
 from dtensor.plan import Plan
 from expanders.contraction import free_dims
@@ -28,7 +29,7 @@ MAX_DEPTH = 8
 """How many ops may lie between a contraction and the slices or the concatenation."""
 
 MAX_PARTS = 8
-_RELEVANT = frozenset({"concatenate", "dot_general", "slice", "splice"})
+_BORDERS = frozenset({"concatenate", "slice", "splice"})
 
 Parts = dict[tuple[Value, "Cut"], Sequence[Value]]
 Users = Mapping[Value, Sequence[Op | None]]
@@ -90,7 +91,12 @@ def split_projections(plan: Plan) -> Graph | None:
     if flow.meshes or flow.clusters:
         return None
     blocks = {block: scope.weight for block, scope in flow.scopes.items() if isinstance(block, Block)}
-    sites = [site for block, runs in blocks.items() for site in _sites(block, runs)]
+    borders = {
+        node.op: cut
+        for node, offered in plan.candidates.items()
+        if node.op and node.sig.kind in _BORDERS and (cut := _cut_by(node.sig)) and _may_split(offered, cut)
+    }
+    sites = [site for block, runs in blocks.items() if borders for site in _sites(block, runs, borders)]
     served = Counter[Value]()  # the elements of activations that each weight's cut saves cutting
     for site in sites:
         served.update(dict.fromkeys(site.weights(), site.fused.type.size * site.runs))
@@ -103,10 +109,14 @@ def split_projections(plan: Plan) -> Graph | None:
     return simplify(graph.copy(body=splitter.edited(graph.body), next_id=splitter.next_id))
 
 
-def _sites(block: Block, runs: float) -> Iterator[_Site]:
-    relevant = [op for op in block.ops if op.sig.kind in _RELEVANT]
-    contracted = {_source(x) for op in relevant if op.sig.kind == "dot_general" for x in op.operands}
-    borders = {op: cut for op in relevant if (cut := _cut_by(op.sig))} if contracted else {}
+def _may_split(offered: Candidates, cut: Cut) -> bool:
+    """Whether some axis reaches the dimension that the op cuts."""
+    return any(strategy.operands[0].dims[cut.dim] for strategy in offered.strategies)
+
+
+def _sites(block: Block, runs: float, cuts: Mapping[Op, Cut]) -> Iterator[_Site]:
+    contracted = {_source(x) for op in block.ops if op.sig.kind == "dot_general" for x in op.operands}
+    borders = {op: cuts[op] for op in block.ops if op in cuts} if contracted else {}
     if not any(
         op in contracted if op.kind == "concatenate" else any(_upstream(op.operands[0], cut, bool, MAX_DEPTH))
         for op, cut in borders.items()

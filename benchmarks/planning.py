@@ -59,8 +59,8 @@ def plan_layers(count):
 
 
 def op_scaling():
-    small, large = (run(__file__, "--layers", count) for count in (5_000, 50_000))
-    slower, larger = (large[key] / small[key] for key in ("seconds", "memory"))
+    small, large = ([run(__file__, "--layers", count) for _ in range(3)] for count in (5_000, 50_000))
+    slower, larger = (min(x[key] for x in large) / min(x[key] for x in small) for key in ("seconds", "memory"))
     print(f"Ten times the ops take {slower:.1f} times the time and {larger:.1f} times the memory (target 12)")
     return max(slower, larger) <= 12
 

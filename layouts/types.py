@@ -23,6 +23,7 @@ DYNAMIC = -1
 _NUMPY = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 _NARROW = [name for name in ml_dtypes.__all__ if name.startswith(("bfloat", "float", "int", "uint"))]
 DTYPES: dict[str, DType] = {name: np.dtype(name) for name in [*_NUMPY.split(), *_NARROW]}
+_CANONICAL = {dtype: dtype for dtype in DTYPES.values()}  # NumPy has equal dtypes that are not one object
 _KINDS = {
     dtype: next((kind for kind in "ciu" if name.startswith(kind)), "b" if name == "bool" else "f")
     for name, dtype in DTYPES.items()
@@ -36,7 +37,7 @@ def as_dtype(dtype: DTypeLike) -> DType:
         result = None
     if result is None or result not in _KINDS:
         raise DTensorError(f"{dtype!r} is not an element type", did_you_mean(str(dtype), DTYPES))
-    return DTYPES[result.name]
+    return _CANONICAL[result]
 
 
 def as_ndarray(value: Any) -> Array:
@@ -54,7 +55,7 @@ def kind_of(dtype: DType) -> str:
 class TensorType:
     """A shape and an element type."""
 
-    __slots__ = ("dtype", "nbytes", "rank", "shape", "size")
+    __slots__ = ("dtype", "is_static", "nbytes", "rank", "shape", "size")
     _interned: ClassVar[dict[object, Any]] = {}
 
     shape: Shape
@@ -62,6 +63,7 @@ class TensorType:
     rank: int
     size: int
     nbytes: int
+    is_static: bool
 
     def __new__(cls, shape: Iterable[int | None], dtype: DTypeLike = "float32") -> Self:
         try:
@@ -81,16 +83,12 @@ class TensorType:
         self = object.__new__(cls)
         self.shape, self.rank, self.size = sizes, len(sizes), math.prod(sizes)
         self.dtype = dtype if isinstance(dtype, np.dtype) and dtype in _KINDS else as_dtype(dtype)
-        self.nbytes = self.size * self.dtype.itemsize
+        self.nbytes, self.is_static = self.size * self.dtype.itemsize, DYNAMIC not in sizes
         known: Self = cls._interned.setdefault((cls, sizes, self.dtype), self)
         return known
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.shape, self.dtype)
-
-    @property
-    def is_static(self) -> bool:
-        return DYNAMIC not in self.shape
 
     def with_shape(self, shape: Iterable[int]) -> Self:
         return type(self)(tuple(shape), self.dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dtensor.ir.devices import cluster_on, nested
@@ -11,7 +11,7 @@ from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Block, Cluster, Function, Location, Op, Value
 from dtensor.ir.trees import Tree
 from dtensor.limits import MAX_NESTING
-from expanders.core.emitter import Emitter, type_of
+from expanders.core.emitter import Emitter, types_of
 from expanders.core.signature import Signature, require, signature
 from layouts import DTensorError, Layout, Mesh, TensorType
 from layouts.mesh import require_mesh
@@ -56,9 +56,9 @@ class Builder(Emitter[Value]):
         self.block.ops.append(op)
         return op.results
 
-    def ops(self, kind: str, /, *operands: Value, **attrs: Any) -> Sequence[Value]:
+    def apply(self, kind: str, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
         try:
-            return self.add(signature(kind, tuple(map(type_of, operands)), attrs), operands)
+            return self.add(signature(kind, types_of(operands), attrs), operands)
         except DTensorError as error:
             raise error.at(self.location) from None
 
@@ -90,7 +90,7 @@ class Builder(Emitter[Value]):
         results: Iterable[TensorType],
         **attrs: Any,
     ) -> Sequence[Value]:
-        sig = signature(kind, tuple(x.type for x in operands), attrs, tuple(results))
+        sig = signature(kind, types_of(operands), attrs, tuple(results))
         return self.add(sig, operands, tuple(regions))
 
     def while_loop(self, condition: RegionBuilder, body: RegionBuilder, init: Sequence[Value]) -> Sequence[Value]:

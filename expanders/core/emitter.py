@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import abc
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from expanders.core.signature import Literal, Signature, signature
+from expanders.core.signature import Literal, Signature, Types, signature
 from layouts import Shape, TensorType
 from layouts.types import DType
 
@@ -35,7 +34,13 @@ class Operand:
 
 
 V = TypeVar("V", bound=Operand)
-type_of: Callable[[Operand], TensorType] = operator.attrgetter("type")
+
+
+def types_of(values: Sequence[Operand]) -> Types:
+    """Spelled out for one or two, which is twice as quick and nearly always enough."""
+    if len(values) == 2:
+        return values[0].type, values[1].type
+    return (values[0].type,) if len(values) == 1 else tuple([x.type for x in values])
 
 
 class Emitter(abc.ABC, Generic[V]):
@@ -45,17 +50,21 @@ class Emitter(abc.ABC, Generic[V]):
     def add(self, sig: Signature, operands: Sequence[V]) -> Sequence[V]:
         """Append one op and return its results."""
 
+    def apply(self, kind: str, operands: Sequence[V], attrs: Mapping[str, Any]) -> Sequence[V]:
+        """`ops`, for operands and attributes that are collected already."""
+        return self.add(signature(kind, types_of(operands), attrs), operands)
+
     def ops(self, kind: str, /, *operands: V, **attrs: Any) -> Sequence[V]:
         """An op with any number of results."""
-        return self.add(signature(kind, tuple(map(type_of, operands)), attrs), operands)
+        return self.apply(kind, operands, attrs)
 
     def op(self, kind: str, /, *operands: V, **attrs: Any) -> V:
         """An op with one result."""
-        (result,) = self.ops(kind, *operands, **attrs)
+        (result,) = self.apply(kind, operands, attrs)
         return result
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> V:
-        return self.op("constant", value=Literal(np.asarray(value, dtype)))
+        return self.apply("constant", (), {"value": Literal(np.asarray(value, dtype))})[0]
 
     def full(self, shape: Iterable[int], value: ArrayLike, dtype: DTypeLike) -> V:
         return self.broadcast(self.constant(value, dtype), shape, ())

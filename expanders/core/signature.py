@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import weakref
 from collections.abc import Mapping
@@ -27,7 +26,7 @@ class Literal:
     def __init__(self, array: Array) -> None:
         self.type = TensorType(array.shape, array.dtype)
         self.array = np.array(array, self.type.dtype, order="C")
-        self.array.flags.writeable = False
+        self.array.setflags(False)
         is_small = self.type.nbytes <= 64
         bits = self.array.tobytes() if is_small else hashlib.sha256(self.array.reshape(-1).view(np.uint8).data).digest()
         self._key = (self.type, bits)
@@ -45,20 +44,30 @@ class Literal:
 class Signature:
     """An op kind with its attributes and types. `memo` keeps what has been derived from them."""
 
-    __slots__ = ("__weakref__", "attrs", "expander", "kind", "memo", "operands", "results")
+    __slots__ = ("__weakref__", "attrs", "expander", "is_inferred", "kind", "memo", "operands", "results")
 
     def __init__(self, expander: Expander, attrs: Mapping[str, Any], operands: Types, results: Types) -> None:
         if expander.if_stateless and attrs.get("is_stateless"):
             expander = expander.if_stateless
         self.expander, self.kind, self.attrs = expander, expander.kind, attrs
         self.operands, self.results = operands, results
+        self.is_inferred = False  # whether the shape rule has vouched for the results
         self.memo: dict[object, Any] = {}
 
     def __repr__(self) -> str:
         return describe(self.kind, self.operands, self.attrs)
 
 
-_interned: dict[object, weakref.ref[Signature]] = {}
+class _Entry(weakref.ref[Signature]):
+    __slots__ = ("key",)
+    key: object
+
+
+_interned: dict[object, _Entry] = {}
+
+
+def _forget(entry: _Entry) -> None:
+    _interned.pop(entry.key, None)
 
 
 def signature(
@@ -70,24 +79,21 @@ def signature(
     for ops with regions, unknown ops and `?` dimensions, or where they are known to be right.
     """
     expander = (EXPANDERS.get(kind) or lookup(kind)) if isinstance(kind, str) else kind
-    frozen = frozenset(attrs.items()) if attrs else None
-    key = (expander, operands, frozen, results)
-    ref = _interned.get(key)
-    if ref and (sig := ref()):
-        return sig
+    key: object = (expander, operands, frozenset(attrs.items())) if attrs else (expander, operands)
+    sig = (entry := _interned.get(key)) and entry()
+    is_inferred = results is None
     if results is None:
+        if sig and sig.is_inferred:
+            return sig
         results = _infer(expander, operands, attrs)
-        ref = _interned.get(full_key := (expander, operands, frozen, results))
-        if not (ref and (sig := ref())):
-            sig = Signature(expander, attrs, operands, results)
-            _interned[full_key] = weakref.ref(sig, functools.partial(_forget, full_key))
-    else:
+    if sig and sig.results != results:  # only where the results do not follow from the rest
+        sig = (entry := _interned.get(key := (key, results))) and entry()
+    if not sig:
         sig = Signature(expander, attrs, operands, results)
-    _interned[key] = weakref.ref(sig, functools.partial(_forget, key))
+        entry = _interned[key] = _Entry(sig, _forget)
+        entry.key = key
+    sig.is_inferred |= is_inferred
     return sig
-
-
-_forget = _interned.pop  # a callback passes the dead reference, which serves as the default
 
 
 def _infer(expander: Expander, operands: Types, attrs: Mapping[str, Any]) -> Types:
@@ -114,5 +120,6 @@ def require(condition: object, problem: str, remedy: str = "Correct the op's ope
 
 
 def require_dims(dims: tuple[int, ...], rank: int) -> None:
-    if dims and (len(set(dims)) != len(dims) or min(dims) < 0 or max(dims) >= rank):
-        raise DTensorError(f"{dims} are not distinct dimensions of rank {rank}", f"Use 0 to {rank - 1}, once each.")
+    for d in dims:
+        if not 0 <= d < rank or dims.count(d) > 1:
+            raise DTensorError(f"{dims} are not distinct dimensions of rank {rank}", f"Use 0 to {rank - 1}, once each.")

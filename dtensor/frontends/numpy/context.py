@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -59,9 +59,9 @@ class Trace(Builder):
         self.location = self.here()
         return super().add(sig, operands, regions)
 
-    def ops(self, kind: str, /, *operands: Value, **attrs: Any) -> Sequence[Value]:
+    def apply(self, kind: str, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
         try:
-            return super().ops(kind, *operands, **attrs)
+            return super().apply(kind, operands, attrs)
         except DTensorError as error:
             raise refusal(error.problem, error.remedy) from None
 

@@ -13,12 +13,15 @@ from dtensor.ir.builder import Builder
 from dtensor.ir.ops import Block, Value
 from dtensor.ir.verifier import all_compatible
 from dtensor.passes.rewriting.refine import Deferred, Refiner
-from expanders.core.emitter import type_of
+from expanders.core.emitter import types_of
 from expanders.core.registry import EXPANDERS
 from expanders.core.signature import require
 from layouts import ANY, DTensorError, Layout, TensorType
 from layouts.layout import Entry
 from layouts.types import DYNAMIC, kind_of
+
+MALFORMED = (TypeError, ValueError, IndexError, KeyError, AttributeError, OverflowError)
+"""What a lowering raises on attributes of the wrong form."""
 
 _DIALECTS = ("stablehlo", "chlo", "mhlo", "sdy", "func", "call")
 _WITH_REGIONS = ("while", "case", "if", "call", "composite")
@@ -28,16 +31,16 @@ _NO_INLINE = ("no_inline", "noinline", "tf._noinline")
 def lower(builder: Builder, s: Statement) -> Sequence[Value]:
     """Append the ops for `s`, or `s` itself if it has to wait for `refine`."""
     try:
-        for tensor in (*map(type_of, s.operands), *s.results):
+        for tensor in (*types_of(s.operands), *s.results):
             if DYNAMIC in tensor.shape and s.kind not in _WITH_REGIONS:
                 s.wait()
         made = _dispatch(builder, s)
     except NotYet:
         return _defer(builder, s)
-    except (TypeError, ValueError, IndexError, KeyError, AttributeError, OverflowError) as error:
+    except MALFORMED as error:
         raise DTensorError(f"{s.name} is malformed ({error})", "Check its operands and attributes.") from error
     values = [made] if isinstance(made, Value) else made
-    if (given := tuple(map(type_of, values))) != s.results:
+    if (given := types_of(values)) != s.results:
         require_types(given, s.results, f"{s.name} gives")
     return constrain(builder, s.meshes, values, s.attrs)
 
@@ -60,8 +63,16 @@ def _dispatch(builder: Builder, s: Statement) -> Sequence[Value] | Value:
         if lowering := LOWERINGS.get("reshard" if "out_sharding" in s.attrs else s.kind):
             return lowering(builder, s)
         if s.kind in EXPANDERS and EXPANDERS[s.kind].is_elementwise:
-            return builder.ops(s.kind, *s.operands)
+            return builder.apply(s.kind, s.operands, {})
     return keep(builder, s, s.name, custom_calls.has_effects(s))
+
+
+def own_attributes(s: Statement) -> dict[str, Any] | None:
+    """The attributes of a statement that may come to just the op of its own name, and None for any other."""
+    if s.kind in tensor_ops.ATTRIBUTES:
+        return tensor_ops.ATTRIBUTES[s.kind](s)
+    is_elementwise = s.kind not in LOWERINGS and s.kind in EXPANDERS and EXPANDERS[s.kind].is_elementwise
+    return {} if is_elementwise else None
 
 
 def constrain(builder: Builder, meshes: Meshes, values: Sequence[Value], attrs: Mapping[str, Any]) -> list[Value]:

@@ -137,24 +137,24 @@ class Reader(Tokens):
             self._define_results(names, results)
         except DTensorError as error:
             raise DTensorError(error.problem, error.remedy, f"{self.file_name}:{number}") from None
-        self.note_ops(count, number)
+        self._note_ops(count, number)
         return Parsed(items, results, place)
 
-    def spelling(self, text: str) -> tuple[str, str, Attributes, Sequence[Any]]:
-        """The name, kind, attributes and words in a pretty form that has been cut down to them."""
+    def spelling(self, text: str) -> Statement:
+        """The name, attributes and words in a pretty form that has been cut down to them."""
         self.load_text(f"{text} :")
         s = self._named(self.take())
         self._up_to_colon(s)
         if self.pending:
             self.refuse(self.take(), "a tensor type")
-        return s.name, s.kind, s.attrs, s.words
+        return s
 
     def location_of(self, place: str, number: int) -> Location | None:
         """Ops of JAX's own helper functions have no frame; left without a location, they take their caller's."""
         location = self.locations[place] if place else None
         return location or (Location(self.file_name, number) if self.in_main or not place else None)
 
-    def note_ops(self, start: int, number: int) -> None:
+    def _note_ops(self, start: int, number: int) -> None:
         """Keep track of the calls and the deferred ops that line `number` has added to the block since `start`."""
         for op in self.builder.block.ops[start:]:
             if op.sig.kind == "call":

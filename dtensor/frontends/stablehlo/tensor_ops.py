@@ -12,18 +12,21 @@ from dtensor.frontends.stablehlo.tokens import Dense
 from dtensor.ir.builder import Builder
 from dtensor.ir.ops import Value
 from expanders.core.body import Body
-from expanders.core.signature import require
+from expanders.core.signature import Literal, require
 from layouts import Shape
 
 Attrs = dict[str, Any]
 AttrReader = Callable[[Statement], Attrs]
+ATTRIBUTES: dict[str, AttrReader] = {}
+"""Gives the attributes of a statement, supposing that it comes to just the op of its own name."""
 
 
 def direct(kind: str) -> Callable[[AttrReader], AttrReader]:
     """For an op that has the same name and operands here: the function gives its attributes."""
 
     def add(read: AttrReader) -> AttrReader:
-        LOWERINGS[kind] = lambda builder, s: builder.ops(kind, *s.operands, **read(s))
+        ATTRIBUTES[kind] = read
+        LOWERINGS[kind] = lambda builder, s: builder.apply(kind, s.operands, read(s))
         return read
 
     return add
@@ -47,11 +50,15 @@ for _kind, _read in _SIMPLE.items():
     direct(_kind)(_read)
 
 
+def _constant_attributes(s: Statement) -> Attrs:
+    (result,), value = s.results, s.words[0] if s.words else s.get("value")
+    return {"value": Literal(value.array if isinstance(value, Dense) else dense_array(value, result))}
+
+
 @lowers("constant")
 def _constant(builder: Builder, s: Statement) -> Value:
-    (result,), value = s.results, s.words[0] if s.words else s.get("value")
-    array = value.array if isinstance(value, Dense) else dense_array(value, result)
-    return builder.constant(array) if array.ndim else builder.full(result.shape, array, array.dtype)
+    (x,) = builder.apply("constant", (), _constant_attributes(s))
+    return x if x.rank else builder.broadcast(x, s.results[0].shape, ())
 
 
 @lowers("create_token", "after_all")
@@ -141,10 +148,18 @@ def _promoted(builder: Builder, values: Sequence[Value], body: Body) -> list[Val
     return [builder.convert(x, dtype) for x, dtype in zip(values, body.args, strict=True)]
 
 
+def _reduce_attributes(s: Statement) -> Attrs:
+    body = s.body() if s.regions else Body.of(s.words[1].partition(".")[2], s.dtype)
+    return {"dims": s.ints("dimensions"), "body": body}
+
+
 @lowers("reduce")
 def _reduce(builder: Builder, s: Statement) -> Sequence[Value]:
-    body = s.body() if s.regions else Body.of(s.words[1].partition(".")[2], s.dtype)
-    return builder.ops("reduce", *_promoted(builder, s.operands, body), dims=s.ints("dimensions"), body=body)
+    attrs = _reduce_attributes(s)
+    return builder.apply("reduce", _promoted(builder, s.operands, attrs["body"]), attrs)
+
+
+ATTRIBUTES.update(constant=_constant_attributes, reduce=_reduce_attributes)
 
 
 def _window(s: Statement) -> Attrs:

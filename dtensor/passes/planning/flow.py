@@ -14,7 +14,7 @@ from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Block, Cluster, Op, Value, sig_of
 from dtensor.passes.planning.variables import tie_variables
 from expanders.control import RegionOp, needs_regions
-from expanders.core.emitter import type_of
+from expanders.core.emitter import types_of
 from expanders.core.same_layout import SameLayout
 from expanders.core.signature import Signature, Types, signature
 from layouts import DTensorError, Layout, Mesh
@@ -172,7 +172,7 @@ class Flow:
     ) -> Node:
         """A tie that is not among the `nodes`."""
         operands, slots = zip(*takes, strict=True) if takes else ((), ())
-        sig = self._tie_signature(tuple(map(type_of, operands)), tuple(map(type_of, gives)), layout, may_be_partial)
+        sig = self._tie_signature(types_of(operands), types_of(gives), layout, may_be_partial)
         mesh = layout.mesh if layout else self.meshes.get((gives or operands)[0], self.mesh)
         return Node(sig, operands, gives, mesh, scope, None, slots)
 

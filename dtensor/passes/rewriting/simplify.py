@@ -21,7 +21,7 @@ from dtensor.passes.rewriting.sink_writes import sink_resource_writes
 from dtensor.passes.rewriting.splits import merge_siblings
 from dtensor.passes.rewriting.windows import align_windows
 from dtensor.passes.speed import gc_paused
-from expanders.core.emitter import type_of
+from expanders.core.emitter import types_of
 from expanders.core.signature import Literal, Signature, Types, signature
 from expanders.resources import ResourceOp
 from layouts import ANY, DTensorError, Layout, TensorType
@@ -214,7 +214,7 @@ class _Rewriter(Builder):
         if sig.expander.is_elementwise and not self.splats.keys().isdisjoint(operands):
             # Scalars take the place of their broadcasts, which would tie unrelated layouts.
             operands = tuple(map(self.splats.get, operands, operands))
-            whole, types = sig, tuple(map(type_of, operands))
+            whole, types = sig, types_of(operands)
             sig = whole.memo.get(types) or _on_scalars(whole, types)
             if sig.results != whole.results:
                 return [self.broadcast(self.add(sig, operands, (), keep_id)[0], whole.results[0].shape, ())]

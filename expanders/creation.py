@@ -22,6 +22,9 @@ def _free_rule(sig: Signature) -> Rule:
 
 
 class _Constant(FactorExpander):
+    def is_one_local_op(self, sig: Signature, strategy: Strategy) -> bool:
+        return strategy.results[0].is_replicated
+
     def expand(self, emit: LocalEmitter, sig: Signature, strategy: Strategy, *operands: Local) -> Sequence[Local]:
         (layout,), (whole,) = strategy.results, sig.results
         if layout.partial and (sig.attrs["value"].array == identity(layout.reduction, whole.dtype)).all():
@@ -30,6 +33,10 @@ class _Constant(FactorExpander):
 
 
 class _Iota(FactorExpander):
+    def is_one_local_op(self, sig: Signature, strategy: Strategy) -> bool:
+        (layout,) = strategy.results
+        return not layout.dims[sig.attrs["dim"]] and not layout.partial
+
     def expand(self, emit: LocalEmitter, sig: Signature, strategy: Strategy, *operands: Local) -> Sequence[Local]:
         (layout,), (whole,), dim = strategy.results, sig.results, sig.attrs["dim"]
         shape, axes = layout.local_shape(whole.shape), layout.dims[dim]

@@ -248,6 +248,10 @@ class _Reshape(FactorExpander):
         (layout,) = strategy.operands
         return [group for group in _groups(sig) if not _is_free(_flat_axes(group[0], layout), group)]
 
+    def is_one_local_op(self, sig: Signature, strategy: Strategy) -> bool:
+        before, after = strategy.operands[0].local_type(sig.operands[0]), strategy.results[0].local_type(sig.results[0])
+        return before is not after and not self._misaligned(sig, strategy)
+
     def price(self, sig: Signature, strategy: Strategy) -> Price:
         return Price(0, self.template(sig, strategy).traffic if self._misaligned(sig, strategy) else ())
 

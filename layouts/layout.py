@@ -184,6 +184,12 @@ class Layout:
         return f"Layout({', '.join(words)})"
 
 
+def local_types(layouts: Sequence[Layout], wholes: Sequence[TensorType]) -> tuple[TensorType, ...]:
+    if len(wholes) == 1:  # as most ops have, and this is several times as quick
+        return (layouts[0].local_type(wholes[0]),)
+    return tuple(map(Layout.local_type, layouts, wholes))
+
+
 def require_layout(given: object, place: str = "") -> None:
     require_instance(given, Layout, "a layout", 'Write dt.Layout(["data", None], mesh).', place)
 

@@ -14,6 +14,7 @@ from expanders.core.options import NO_CHOICES, Choices, Options, assignments, pr
 from expanders.core.signature import Signature, signature
 from expanders.core.template import Local, LocalEmitter, Template
 from layouts import Axes, Layout, Mesh, Shape, group_size
+from layouts.layout import local_types
 from layouts.mesh import bits_of, disjoint, merged
 from layouts.shards import identity
 
@@ -165,15 +166,16 @@ class FactorExpander(Expander):
         return {f: size for factors, tensor in tensors for f, size in zip(factors, tensor.shape, strict=True)}
 
     def template(self, sig: Signature, strategy: Strategy) -> Template:
-        if strategy not in sig.memo and self._is_one_local_op(sig, strategy):
-            sig.memo[strategy] = Template.of(self._local_signature(sig, strategy))
-        return sig.memo.get(strategy) or super().template(sig, strategy)
+        template: Template | None = sig.memo.get(strategy)
+        if template is None and self.is_one_local_op(sig, strategy):
+            template = sig.memo[strategy] = Template.of(self._local_signature(sig, strategy))
+        return template or super().template(sig, strategy)
 
-    def _is_one_local_op(self, sig: Signature, strategy: Strategy) -> bool:
+    def is_one_local_op(self, sig: Signature, strategy: Strategy) -> bool:
         """Whether `expand` would emit just the local op, as it nearly always does. Then it need not be recorded."""
-        rule = self.rule_of(sig)
-        if _overrides(self, "expand", "expand_locally"):
+        if type(self) is not FactorExpander and _overrides(self, "expand", "expand_locally"):
             return False
+        rule = self.rule_of(sig)
         if rule.moves and self._moves_data(sig, strategy):
             return False
         return not rule.reduction or all(map(Layout.divides, strategy.operands, [x.shape for x in sig.operands]))
@@ -192,12 +194,12 @@ class FactorExpander(Expander):
         return emit.add(self._local_signature(sig, strategy), operands)
 
     def _local_signature(self, sig: Signature, strategy: Strategy) -> Signature:
-        results, attrs = tuple(map(Layout.local_type, strategy.results, sig.results)), sig.attrs
-        if "shape" in attrs:
-            attrs = {**attrs, "shape": results[0].shape}
+        operands, results = local_types(strategy.operands, sig.operands), local_types(strategy.results, sig.results)
+        attrs = {**sig.attrs, "shape": results[0].shape} if "shape" in sig.attrs else sig.attrs
         if self.localize:
             attrs = {**attrs, **self.localize(sig, strategy)}
-        return signature(self, tuple(map(Layout.local_type, strategy.operands, sig.operands)), attrs, results)
+        is_whole = operands == sig.operands and results == sig.results and attrs == sig.attrs
+        return sig if is_whole else signature(self, operands, attrs, results)
 
     def mask_reduced(
         self, emit: LocalEmitter, sig: Signature, strategy: Strategy, operands: Sequence[Local]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import operator
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -17,9 +16,6 @@ Traffic = tuple[tuple[Axes, float], ...]
 """The axes and wire bytes of each collective."""
 
 
-_index_of = operator.attrgetter("index")
-
-
 class Local(Operand):
     """One device's array inside an expansion."""
 
@@ -29,24 +25,32 @@ class Local(Operand):
         self.type, self.index = local_type, index
 
 
-class Template(NamedTuple):
+Steps = tuple[tuple[Signature, tuple[int, ...]], ...]
+
+
+class Template:
     """Values are numbered in order: the operands, then each step's results."""
 
-    steps: tuple[tuple[Signature, tuple[int, ...]], ...]
-    results: tuple[int, ...]
-    only: Signature | None = None  # set if the template is just this op on its operands, with one result
+    __slots__ = ("only", "results", "steps")
+
+    def __init__(self, steps: Steps, results: tuple[int, ...], only: Signature | None) -> None:
+        self.steps, self.results = steps, results
+        self.only = only  # set if the template is just this op on its operands, with one result
 
     @staticmethod
     def of(sig: Signature) -> Template:
         """Just that op, on the operands."""
-        count, results = len(sig.operands), len(sig.results)
-        numbers = tuple(range(count + results))
-        return Template(((sig, numbers[:count]),), numbers[count:], sig if results == 1 else None)
+        operands, results = _numbers(len(sig.operands), len(sig.results))
+        return Template(((sig, operands),), results, sig if len(results) == 1 else None)
 
     @property
     def traffic(self) -> Traffic:
-        sent = ((sig, sig.expander.wire_bytes(sig)) for sig, _ in self.steps)
-        return tuple((sig.attrs["axes"], nbytes) for sig, nbytes in sent if nbytes)
+        return tuple([(sig.attrs["axes"], nbytes) for sig, _ in self.steps if (nbytes := sig.expander.wire_bytes(sig))])
+
+
+@functools.cache
+def _numbers(operands: int, results: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(range(operands)), tuple(range(operands, operands + results))
 
 
 class LocalEmitter(Emitter[Local]):
@@ -58,11 +62,16 @@ class LocalEmitter(Emitter[Local]):
         self._steps: dict[tuple[Signature, tuple[int, ...]], list[Local]] = {}
 
     def add(self, sig: Signature, operands: Sequence[Local]) -> Sequence[Local]:
-        step = (sig, tuple(map(_index_of, operands)))
-        if step not in self._steps:
-            self._steps[step] = [Local(t, self._count + i) for i, t in enumerate(sig.results)]
-            self._count += len(sig.results)
-        return self._steps[step]
+        indices: tuple[int, ...] = ()
+        for x in operands:
+            indices += (x.index,)
+        results = self._steps.get(step := (sig, indices))
+        if results is None:
+            results = self._steps[step] = []
+            for local_type in sig.results:
+                results.append(Local(local_type, self._count))
+                self._count += 1
+        return results
 
     def finish(self, results: Iterable[Local]) -> Template:
         indices = tuple([x.index for x in results])  # first, since a generator may still add steps

@@ -54,9 +54,8 @@ def _check_size(text: str) -> None:
     if len(text) > MAX_OPS and (lines := text.count("\n")) > MAX_OPS:
         remedy = "Roll repeated layers into a loop."
         require(lines <= MAX_LINES, f"the module has over {MAX_LINES:,} lines", remedy)
-        require(
-            sum(1 for _ in re.finditer(r"\n[ \t]*+%", text)) <= MAX_OPS, f"the module has over {MAX_OPS:,} ops", remedy
-        )
+        ops = sum(1 for _ in re.finditer(r"\n[ \t]*+%", text))
+        require(ops <= MAX_OPS, f"the module has over {MAX_OPS:,} ops", remedy)
 
 
 class _ModuleReader(LineReader):

@@ -142,11 +142,11 @@ class Reader(Tokens):
 
     def spelling(self, text: str) -> Statement:
         """The name, attributes and words in a pretty form that has been cut down to them."""
+        number = self.line
         self.load_text(f"{text} :")
         s = self._named(self.take())
         self._up_to_colon(s)
-        if self.pending:
-            self.refuse(self.take(), "a tensor type")
+        require(not self.pending and self.line == number, "the form does not end at its colon")
         return s
 
     def location_of(self, place: str, number: int) -> Location | None:

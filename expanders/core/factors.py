@@ -57,6 +57,17 @@ class FactorExpander(Expander):
     localize: Callable[[Signature, Strategy], dict[str, object]] | None = None  # attributes that differ locally
     view: bool = False
 
+    @functools.cached_property
+    def _has_own_rules(self) -> bool:
+        return self._overrides("compute_layout_forward", "compute_layout_backward")
+
+    @functools.cached_property
+    def _has_own_expansion(self) -> bool:
+        return self._overrides("expand", "expand_locally")
+
+    def _overrides(self, *methods: str) -> bool:
+        return any(getattr(type(self), name) is not getattr(FactorExpander, name) for name in methods)
+
     def rule_of(self, sig: Signature) -> Rule:
         rule: Rule | None = sig.memo.get(Rule)
         if rule is None:
@@ -88,7 +99,7 @@ class FactorExpander(Expander):
         return _propose(mesh, rule.operands + rule.results, operands + results, rule.operands)
 
     def settled_options(self, sig: Signature, mesh: Mesh, options: ManyOptions) -> ManyOptions:
-        if _overrides(self, "compute_layout_forward", "compute_layout_backward"):
+        if self._has_own_rules:
             return super().settled_options(sig, mesh, options)
         rule = self.rule_of(sig)
         return _settled(rule.operands + rule.results, mesh, options)
@@ -124,11 +135,15 @@ class FactorExpander(Expander):
         self, sig: Signature, mesh: Mesh, options: ManyOptions, must_divide: bool, firm: int
     ) -> tuple[Sequence[Strategy], Sequence[Price]]:
         rule = self.rule_of(sig)
-        if type(self) is not FactorExpander or rule.moves or (self.flops and not must_divide):
+        if self.has_own_strategies(sig) or rule.moves or (self.flops and not must_divide):
             return super().offers(sig, mesh, options, must_divide, firm)
         sizes = self._factor_sizes(sig) if self.flops else {}
         limits = tuple([sizes.get(f) or 1 for f in range(1 + max([f or 0 for f in sizes]))]) if sizes else ()
         return _strategies(rule, mesh, options, limits, firm), ()
+
+    def has_own_strategies(self, sig: Signature) -> bool:
+        """Whether its strategies or their prices may be other than the rule says."""
+        return type(self) is not FactorExpander
 
     def carriers(self, sig: Signature) -> Sequence[tuple[int, ...]]:
         return [carriers for _, carriers in self.rule_of(sig).linear]
@@ -173,7 +188,7 @@ class FactorExpander(Expander):
 
     def is_one_local_op(self, sig: Signature, strategy: Strategy) -> bool:
         """Whether `expand` would emit just the local op, as it nearly always does. Then it need not be recorded."""
-        if type(self) is not FactorExpander and _overrides(self, "expand", "expand_locally"):
+        if self._has_own_expansion:
             return False
         rule = self.rule_of(sig)
         if rule.moves and self._moves_data(sig, strategy):
@@ -216,11 +231,6 @@ class FactorExpander(Expander):
 
 
 @functools.cache
-def _overrides(expander: FactorExpander, *methods: str) -> bool:
-    return any(getattr(type(expander), name) is not getattr(FactorExpander, name) for name in methods)
-
-
-@functools.cache
 def reduced_factors(rule: Rule) -> frozenset[int]:
     kept = {f for factors in rule.results for f in factors}
     return frozenset(f for factors in rule.operands for f in factors if f is not None and f not in kept)
@@ -229,10 +239,12 @@ def reduced_factors(rule: Rule) -> frozenset[int]:
 @functools.cache
 def _factor_choices(tensors: tuple[Factors, ...], options: ManyOptions) -> dict[int | None, Choices]:
     choices: dict[int | None, Choices] = {}
-    for factors, option in zip(tensors, options, strict=True):
-        for factor, proposed in zip(factors, option.dims, strict=True):
-            if proposed and factor is not None:
-                choices[factor] = choices[factor] | proposed if factor in choices else proposed
+    for factors, option in zip(tensors, options):  # noqa: B905
+        for d, proposed in enumerate(option.dims) if option.bits else ():
+            if proposed and (factor := factors[d]) is not None:
+                known = choices.setdefault(factor, proposed)
+                if known is not proposed:
+                    choices[factor] = known | proposed
     return choices
 
 

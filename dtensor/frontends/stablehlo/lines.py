@@ -30,7 +30,7 @@ _ROWS = re.compile(
          | .*+ ) \n""",
     re.ASCII | re.VERBOSE,
 ).findall
-_BATCH = 4096
+_BATCH = 128  # lines; their rows then fit in memory that is used again
 _VALUES = re.compile(f"({VALUE})").split
 _TENSOR = r"tensor<\w++>"
 _ONE_RESULT = re.compile(rf"(?:\(({_TENSOR}(?:, {_TENSOR})*+)\) -> |{_TENSOR}, )?({_TENSOR})\r?").fullmatch

@@ -32,6 +32,7 @@ TOKEN = TensorType((0,), bool)
 
 _TENSOR = re.compile(r"tensor<((?:(?:[0-9]{1,18}|\?)x)*+)([^,]*?)(?:,.*)?>")
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
+_PLAIN_FLOATS = {DTYPES["float32"], DTYPES["float64"]}
 _SEPARATORS = str.maketrans("[](),", "     ")
 
 
@@ -103,6 +104,8 @@ def _from_words(content: str, dtype: DType) -> Array:
         if numbers and not -span // 2 <= min(numbers) <= max(numbers) < span:
             raise OverflowError
         return np.array([n % (1 << 64) for n in numbers], np.uint64).astype(dtype)
+    if dtype in _PLAIN_FLOATS and len(words) == 1 and "x" not in content and abs(number := float(words[0])) < 1e38:
+        return np.array([number], dtype)  # the commonest constant, which cannot overflow
     real = np.finfo(dtype).dtype if kind == "c" else dtype
     with np.errstate(over="ignore"):
         values = np.array([0.0 if "x" in word else float(word) for word in words]).astype(real)

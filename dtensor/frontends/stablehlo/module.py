@@ -143,16 +143,13 @@ class _ModuleReader(LineReader):
 
     def _generic_trailer(self) -> Attributes:
         self.expect(")")
-        attrs = self.dictionary() if self.accept("{") else {}
+        attrs = self.attributes()
         for token in (":", "(", ")", "->", "(", ")"):
             self.expect(token)
         return attrs
 
     def _keyword_attributes(self) -> Attributes:
-        if not self.accept("attributes"):
-            return {}
-        self.expect("{")
-        return self.dictionary()
+        return self.attributes() if self.accept("attributes") else {}
 
     def _function(self) -> None:
         if self.peek() in ("public", "private", "nested"):
@@ -172,7 +169,7 @@ class _ModuleReader(LineReader):
         self.location()
 
     def _value_attributes(self) -> Attributes:
-        attrs = self.dictionary() if self.accept("{") else {}
+        attrs = self.attributes()
         self.location()
         return attrs
 

@@ -76,11 +76,12 @@ class Reader(Tokens):
         outer_names = len(self.values)
         with self.builder.inside(Block()) as block:
             for i, (name, value_type) in enumerate(arguments):
-                values = list(map(Value, leaves([value_type])))
+                is_tensor = isinstance(value_type, TensorType)
+                values = [Value(value_type)] if is_tensor else list(map(Value, leaves([value_type])))
                 block.args += values
-                if i < len(attrs):
+                if i < len(attrs) and attrs[i]:
                     values = constrain(self.builder, self.meshes, values, attrs[i])
-                self._define(name, _bundled(value_type, iter(values)))
+                self._define(name, values[0] if is_tensor else _bundled(value_type, iter(values)))
             self.statements(block)
         if outer_names:
             for _ in range(len(self.values) - outer_names):
@@ -215,8 +216,7 @@ class Reader(Tokens):
             self.expect(">")
         if self.accept("("):
             s.regions = tuple(self.until(")", lambda: self.region([])))
-        if self.accept("{"):
-            s.attrs.update(self.dictionary())
+        s.attrs.update(self.attributes())
         self.expect(":")
         return items, self._signature(items, 0)
 
@@ -249,9 +249,8 @@ class Reader(Tokens):
                     s.regions = (self.region(self.until(")", self.argument)),)
                 else:
                     items.append(self._operand())
-            elif token == "{":
-                pending.pop()
-                s.attrs.update(self.dictionary())
+            elif token[0] == "{":
+                s.attrs.update(self.attributes())
             elif token == "init":
                 pending.pop()
                 self.expect(":")
@@ -294,8 +293,7 @@ class Reader(Tokens):
         types = self.types() if self.accept(":") else []
         require(len(types) == len(carries), "the loop's carries and types differ in number", "Give one type each.")
         if self.accept("attributes"):
-            self.expect("{")
-            s.attrs.update(self.dictionary())
+            s.attrs.update(self.attributes())
         arguments = [(name, t) for (name, _), t in zip(carries, types, strict=True)]
         for keyword in ("cond", "do"):
             self.expect(keyword)

@@ -42,6 +42,8 @@ class Meshes:
         given = attrs.get("sdy.sharding") or attrs.get("mhlo.sharding")
         if not given or not ranks:
             return [None] * len(ranks)
+        if len(ranks) == 1 and isinstance(given, str) and given[0] == "<":
+            return [self.layout(given, ranks[0])]
         texts = given if isinstance(given, tuple) else tilings.split_tuple(str(given), len(ranks))
         if len(texts) != len(ranks):
             raise DTensorError(f"{len(texts)} shardings are given for {len(ranks)} values", "Give one each.")

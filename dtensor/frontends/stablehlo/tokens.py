@@ -18,17 +18,18 @@ Attributes = dict[str, Any]
 STRING = r'"(?:[^"\\]++|\\.)*+"'
 VALUE = r"%[\w$.#-]++"
 # Types, dense constants, lists of sizes, shardings and convolution layouts are one token each, which saves parsing.
+# So is the dictionary of an argument or a result, if all that matters in it is a sharding.
 _TOKENS = re.compile(
     rf"""\s*+(
-      [,:=(){{}}\]] | {VALUE} | tensor<[^<>]*+(?:<[^<>]*+>[^<>]*+)*+>
-    | sdy\.sharding\ =\ \#sdy\.sharding<@(?:[^<>"]++|{STRING})*+> | loc\(\#\w++\) | dense(?:_resource)?<[^>]*+>?
+      [,:=()}}\]] | {VALUE} | tensor<[^<>]*+(?:<[^<>]*+>[^<>]*+)*+>
+    | \{{(?:(?:jax\.result_info\ =\ "[^"\\<]*+",\ )?sdy\.sharding\ =\ \#sdy\.sharding<@[^<>\\]*+>\}}|)
+    | loc\(\#\w++\) | dense(?:_resource)?<[^>]*+>?
     | -> | [-+]?[0-9][\w.]*+(?:(?<=[eE])[-+][0-9]++)? | @?{STRING}? | [\#!@^]?[\w$.]++(?:-\w[\w$.]*+)*+
     | \[[\w,\ ]++\]x\[[\w,\ ]++\]->\[[\w,\ ]++\] | \[[0-9]{{1,18}}+(?:,\ [0-9]{{1,18}}+)*+\]
     | <(?:@|mesh<[^<>]*+>)(?:[^<>"]++|{STRING})*+> | //.* | \S
     )""",
     re.VERBOSE,
 ).findall
-_SHARDING = "sdy.sharding = #sdy.sharding<@"
 _CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
 _STRUCTS = {"gather", "scatter", "dot", "ragged_dot", "channel_handle"}
 _CHECK_TEXT = "Check the text there, or print the module again."
@@ -169,9 +170,14 @@ class Tokens:
         """The entries after an opening bracket. A name alone is True."""
         return dict(self.until(closer, self._entry))
 
+    def attributes(self) -> Attributes:
+        """The dictionary that comes next, if one does."""
+        if self.peek()[0] != "{":
+            return {}
+        token = self.pending.pop()
+        return self.dictionary() if token == "{" else {"sdy.sharding": token[token.index("<") : -1]}
+
     def _entry(self) -> tuple[str, Any]:
-        if self.peek().startswith(_SHARDING):
-            return "sdy.sharding", self.pending.pop()[len(_SHARDING) - 2 :]
         return unquote(self.take()), self.typed_attribute() if self.accept("=") else True
 
     def typed_attribute(self) -> Any:
@@ -199,7 +205,8 @@ class Tokens:
         if first in '"@':
             return unquote(token.removeprefix("@"))
         if first == "{":
-            return self.dictionary()
+            self.pending.append(token)
+            return self.attributes()
         if first == "#":
             return self._dialect_attribute(token)
         if token in ("(", "<") or (token.isalpha() and token != "array" and self.pending[-1:] == ["<"]):

@@ -55,7 +55,7 @@ def bucket_all_reduces(ops: list[Op]) -> list[Op]:
     is_free = waiting.keys().isdisjoint
     for op in ops:
         sig = op.sig
-        if not is_free(op.operands) or (waiting and op.regions):
+        if waiting and (op.regions or not is_free(op.operands)):
             needed = dict.fromkeys(filter(None, map(waiting.get, inputs_of(op))))
             if len(needed) == 1 and not op.regions and _can_wait(sig):
                 (bucket,) = needed

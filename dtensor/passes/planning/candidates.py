@@ -12,6 +12,7 @@ from dtensor.passes.planning.firm import firm_axes
 from dtensor.passes.planning.flow import Node
 from dtensor.passes.planning.pending import where_pending_is_spent
 from dtensor.passes.planning.spread import Spread
+from dtensor.passes.speed import picked
 from expanders.core.expander import ManyOptions, Price, Strategy
 from expanders.core.options import Options
 from layouts import DTensorError, Layout
@@ -43,7 +44,7 @@ def find_candidates(
             demanded = demands().get(node.results[0]) if sig.expander.may_run_whole else None
             plain = None
             if has_detours and sig.expander.flops:
-                plain = tuple(map(direct.__getitem__, (*node.operands, *node.results)))
+                plain = picked(direct, node.values)
                 if node in detouring:  # its own detour does divide it
                     plain = sig.expander.detours(sig, node.mesh, plain)
             candidates = memo.get(key := (sig, known, demanded, plain, firm := firm_at.get(node, 0)))
@@ -107,8 +108,10 @@ def _price(
     if plain and [x.dims for x in plain] != [x.dims for x in known]:
         enough = _undetoured_flops(node, plain)
     strategies, prices = _offers(node, known, model.must_divide and not enough, firm)
+    if not prices:
+        return candidates_of(tuple(strategies), ())
     costs = [flops * model.per_flop + (model.of_traffic(traffic) if traffic else 0) for flops, traffic in prices]
-    if costs and (variant or sig.expander.flops):
+    if variant or sig.expander.flops:
         kept = [i for i, strategy in enumerate(strategies) if strategy.variant == variant] or range(len(costs))
         if model.must_divide:
             work = {i: prices[i].flops * (sig.expander.padding(sig, strategies[i]) if enough else 1) for i in kept}
@@ -119,5 +122,5 @@ def _price(
             bound = min([costs[i] for i in kept]) + model.of_traffic(((node.mesh.axes, whole),))
             kept = [i for i in kept if costs[i] <= bound]
         strategies, costs = [strategies[i] for i in kept], [costs[i] for i in kept]
-    least = min(costs, default=0)
+    least = min(costs)
     return candidates_of(tuple(strategies), tuple([cost - least for cost in costs]) if any(costs) else ())

@@ -69,7 +69,7 @@ def _tie_signature(operands: Types, results: Types, layout: Layout | None, may_b
 class Node:
     """`op` is None for a tie, whose `slots` then say where each operand is used."""
 
-    __slots__ = ("is_view", "mesh", "op", "operands", "queued", "results", "scope", "sig", "slots")
+    __slots__ = ("is_view", "mesh", "op", "operands", "queued", "results", "scope", "sig", "slots", "values")
 
     def __init__(
         self,
@@ -83,6 +83,7 @@ class Node:
     ) -> None:
         self.sig, self.operands, self.results, self.mesh = sig, operands, results, mesh
         self.scope, self.op, self.slots = scope, op, slots
+        self.values = (*operands, *results)
         self.is_view = self.queued = False
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -72,7 +73,8 @@ def _infinite_values(nodes: Sequence[Node]) -> set[Value]:
 
 def _makes_infinities(sig: Signature) -> bool:
     if sig.kind == "constant" and kind_of(sig.results[0].dtype) == "f":
-        return bool(np.isinf(widen(sig.attrs["value"].array)).any())
+        array = sig.attrs["value"].array
+        return bool(np.isinf(widen(array)).any()) if array.ndim else math.isinf(array)
     return sig.kind in _LOGARITHMS
 
 

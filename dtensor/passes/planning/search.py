@@ -157,6 +157,7 @@ def _tie_updated_state(graph: Graph, flow: Flow) -> None:
             attrs = state.sig.attrs if state.sig.attrs["layout"] else output.sig.attrs
             state.sig = signature(TIE, (result.type,), attrs, (result.type,))
             state.operands, state.slots = output.operands, output.slots
+            state.values = (*state.operands, *state.results)
             merged.add(output)
     flow.nodes = [node for node in flow.nodes if node not in merged]
 

@@ -96,7 +96,7 @@ class Problem:
         found: set[Value] = set()
         for node in nodes:
             if not node.is_view and len(self._offered[node].strategies) > 1:
-                found.update(node.operands, node.results)
+                found.update(node.values)
         for x, view in reversed(self._views.items()):
             if x in found:
                 found.update(view.operands)
@@ -110,7 +110,7 @@ class Problem:
         offered, root, views, made, uses = self._offered, self.flow.root, self._views, self._made, self._uses
         at_stake = self._values_at_stake(nodes)
         for node in reversed(nodes):
-            if node.is_view or (at_stake.isdisjoint(node.operands) and at_stake.isdisjoint(node.results)):
+            if node.is_view or at_stake.isdisjoint(node.values):
                 continue
             candidates, variable = offered[node], FIXED
             if len(candidates.strategies) > 1:
@@ -201,4 +201,6 @@ class Problem:
 
 
 def _scope(ends: list[End]) -> Shape:
-    return tuple(sorted(dict(ends).keys() - {FIXED}))
+    variables = dict(ends)
+    variables.pop(FIXED, None)
+    return tuple(sorted(variables))

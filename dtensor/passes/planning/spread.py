@@ -5,6 +5,7 @@ Options only ever grow, so the order of visits cannot change the result.
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from dtensor.ir.ops import Value
 from dtensor.passes.planning.flow import Node
 from dtensor.passes.planning.weights import Weight, find_weights, settle_weights
+from dtensor.passes.speed import picked
 from expanders.core.expander import ManyOptions
 from expanders.core.options import Options, join
 from layouts import Layout, Mesh
@@ -79,11 +81,10 @@ def _meshes_in_full_use(options: set[Options]) -> set[Mesh]:
 
 
 def _detours(node: Node, known: ManyOptions) -> list[tuple[Value, Options]]:
-    values = (*node.operands, *node.results)
     proposals = node.sig.memo.get((Spread, known))
     if proposals is None:
         proposals = node.sig.memo[Spread, known] = node.sig.expander.detours(node.sig, node.mesh, known)
-    return [(x, new) for x, old, new in zip(values, known, proposals, strict=True) if new is not old]
+    return [(x, new) for x, old, new in zip(node.values, known, proposals, strict=True) if new is not old]
 
 
 def _run(
@@ -93,18 +94,17 @@ def _run(
     known_at: dict[Node, ManyOptions],
     weights: Mapping[Node, Weight],
 ) -> None:
-    options_of = options.__getitem__
     while queue:
         node = queue.popleft()
         node.queued = False
-        values, sig = (*node.operands, *node.results), node.sig
-        known = tuple(map(options_of, values))
+        values, sig = node.values, node.sig
+        known = picked(options, values)
         if node in weights:
             known = weights[node].heeded(known)
         growth = sig.memo.get(known)
         if growth is None:
             settled = sig.expander.settled_options(sig, node.mesh, known)
-            growth = sig.memo[known] = _growth(known, settled)
+            growth = sig.memo[known] = () if settled == known else _growth(known, settled)
         if growth:
             for position, proposed in growth:
                 x = values[position]
@@ -114,12 +114,13 @@ def _run(
                         if not neighbour.queued and (neighbour is not node or values.count(x) > 1):
                             neighbour.queued = True
                             queue.append(neighbour)
-            known = tuple(map(options_of, values))
+            known = picked(options, values)
             if node in weights:
                 known = weights[node].heeded(known)
         known_at[node] = known
 
 
+@functools.cache
 def _growth(known: ManyOptions, settled: ManyOptions) -> list[tuple[int, Options]]:
     """The new options of those operands and results that gain some."""
-    return [(i, new) for i, new in enumerate(settled) if new is not known[i]] if settled != known else []
+    return [(i, new) for i, new in enumerate(settled) if new is not known[i]]

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from dtensor.ir.ops import Value
 from dtensor.passes.planning.flow import Node
+from dtensor.passes.speed import picked
 from expanders.core.expander import ManyOptions
 from expanders.core.factors import FactorExpander
 from expanders.core.options import Options
@@ -70,14 +71,14 @@ def settle_weights(
         quiet &= sig.expander.steady_axes(sig, its_options) | ~_offered(its_options)
     served = Counter[Value]()  # moving one large tensor would spare moving every weight that meets it
     for node, weight in weights.items():
-        values = (*node.operands, *node.results)
+        values = node.values
         for i in weight.large:
             served[_source(values[i])] += values[weight.position].type.size
     settled, on_tokens = {}, functools.cache(_on_tokens)
     for node, weight in weights.items():
-        values = (*node.operands, *node.results)
+        values = node.values
         margin = min([values[i].type.size / served[_source(values[i])] for i in weight.large])
-        axes = on_tokens(node.sig, weight, tuple(map(options.__getitem__, values)), margin)
+        axes = on_tokens(node.sig, weight, picked(options, values), margin)
         settled[node] = weight if weight.axes == axes & quiet else weight._replace(axes=weight.axes & axes & quiet)
     return settled
 

@@ -20,7 +20,7 @@ from dtensor.passes.rewriting.loops import hoist_invariants, steady_reads, trip_
 from dtensor.passes.rewriting.sink_writes import sink_resource_writes
 from dtensor.passes.rewriting.splits import merge_siblings
 from dtensor.passes.rewriting.windows import align_windows
-from dtensor.passes.speed import gc_paused
+from dtensor.passes.speed import gc_paused, picked
 from expanders.core.emitter import types_of
 from expanders.core.signature import Literal, Signature, Types, signature
 from expanders.resources import ResourceOp
@@ -74,7 +74,7 @@ def _has_shapes_to_learn(graph: Graph) -> bool:
 
 def _on_scalars(sig: Signature, types: Types) -> Signature:
     """The elementwise op on `types`, some of which are scalars in place of arrays."""
-    results = sig.results if any(t.rank for t in types) else None
+    results = sig.results if types[0].rank or any(t.rank for t in types) else None
     narrow = sig.memo[types] = signature(sig.expander, types, sig.attrs, results)
     return narrow
 
@@ -122,9 +122,8 @@ class _Rewriter(Builder):
         stack: list[tuple[Iterator[Op], Block, Renaming, _Site | None, Op, Callee]] = []
         remaining, named, active = iter(block.ops), self.named, list(callers)
         while True:
-            renamed = renaming.__getitem__
             for op in remaining:
-                operands = tuple(map(renamed, op.operands))
+                operands = picked(renaming, op.operands)
                 if op.location or not active:  # an inlined op with no line of its own takes its caller's
                     self.location = op.location
                 self.cluster = nested(op.cluster, *site) if site else op.cluster
@@ -209,20 +208,24 @@ class _Rewriter(Builder):
         self, sig: Signature, operands: Sequence[Value], regions: tuple[Block, ...] = (), keep_id: int | None = None
     ) -> Sequence[Value]:
         """`keep_id` is the id of the op being rebuilt, for the op that takes its place."""
-        if regions or sig.expander.has_effects:
+        expander, operands = sig.expander, tuple(operands)
+        if regions or expander.has_effects:
             return super().add(sig, operands, regions) if regions else self.add_effect(sig, operands, keep_id)
-        if sig.expander.is_elementwise and not self.splats.keys().isdisjoint(operands):
+        if expander.is_elementwise:
             # Scalars take the place of their broadcasts, which would tie unrelated layouts.
-            operands = tuple(map(self.splats.get, operands, operands))
-            whole, types = sig, types_of(operands)
-            sig = whole.memo.get(types) or _on_scalars(whole, types)
-            if sig.results != whole.results:
-                return [self.broadcast(self.add(sig, operands, (), keep_id)[0], whole.results[0].shape, ())]
-        key = (sig, self.cluster, *operands)
+            given, operands, splats = operands, (), self.splats
+            for x in given:
+                operands += (splats[x] if x in splats else x,)  # noqa: SIM401 (quicker)
+            if operands != given:
+                whole, types = sig, types_of(operands)
+                sig = whole.memo.get(types) or _on_scalars(whole, types)
+                if sig.results != whole.results:
+                    return [self.broadcast(self.add(sig, operands, (), keep_id)[0], whole.results[0].shape, ())]
+        key, kind, constants = (sig, self.cluster, operands), sig.kind, self.constants
         if key in self.seen:
             return self.seen[key]
-        kind = sig.kind
-        if operands and self.constants.issuperset(operands) and (results := self.fold(sig, operands)):
+        may_fold = operands and operands[0] in constants and constants.issuperset(operands)
+        if may_fold and (results := self.fold(sig, operands)):
             self.seen[key] = results
             return results
         if kind in self.idioms:

@@ -26,7 +26,7 @@ class Literal:
     def __init__(self, array: Array) -> None:
         self.type = TensorType(array.shape, array.dtype)
         self.array = np.array(array, self.type.dtype, order="C")
-        self.array.setflags(False)
+        self.array.setflags(write=False)
         is_small = self.type.nbytes <= 64
         bits = self.array.tobytes() if is_small else hashlib.sha256(self.array.reshape(-1).view(np.uint8).data).digest()
         self._key = (self.type, bits)

@@ -76,12 +76,11 @@ class Reader(Tokens):
         outer_names = len(self.values)
         with self.builder.inside(Block()) as block:
             for i, (name, value_type) in enumerate(arguments):
-                is_tensor = isinstance(value_type, TensorType)
-                values = [Value(value_type)] if is_tensor else list(map(Value, leaves([value_type])))
+                values = [Value(t) for t in leaves([value_type])]
                 block.args += values
                 if i < len(attrs) and attrs[i]:
                     values = constrain(self.builder, self.meshes, values, attrs[i])
-                self._define(name, values[0] if is_tensor else _bundled(value_type, iter(values)))
+                self._define(name, _bundled(value_type, iter(values)))
             self.statements(block)
         if outer_names:
             for _ in range(len(self.values) - outer_names):

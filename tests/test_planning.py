@@ -198,6 +198,27 @@ def test_the_estimate_charges_each_axis_its_own_link():
     assert time_on("data") > 5 * time_on("model")
 
 
+def test_a_profile_knows_that_small_sums_travel_as_one():
+    def column_sums(x):
+        return [np.sin(x + i).sum(0) for i in range(8)]
+
+    graph = annotated(column_sums, arrays((64, 64)), x=["x", None]).annotate("out*", dt.Layout([None], LINE))
+    profile = DEFAULT.model_copy(update={"link": Link(bandwidth=1e10, latency=1e-5)})
+    program = dt.partition(graph, hardware=profile)
+    assert [(c.kind, c.wire_bytes) for c in program.collectives] == [("all_reduce", 1.5 * 8 * 64 * 4)]
+    program.check(*arrays((64, 64)))
+    assert "[x,_]" in str(program.plan.why(program.collectives[0]))
+
+
+@pytest.mark.parametrize(("bandwidth", "quickest"), [(1e10, "banded"), (1e12, "six_step")])
+def test_a_profile_weighs_what_an_algorithm_writes_against_what_it_sends(bandwidth, quickest):
+    graph = annotated(np.fft.fft, [dt.TensorType((2**24,), "complex64")], dt.Mesh({"x": 8}), a=["x"], out0=["x"])
+    profile = DEFAULT.model_copy(update={"link": Link(bandwidth=bandwidth)})
+    forced = {name: profile.step_seconds(dt.partition(graph, fft=name)) for name in ("banded", "six_step")}
+    assert min(forced, key=forced.get) == quickest
+    assert profile.step_seconds(dt.partition(graph, hardware=profile)) == forced[quickest]
+
+
 def test_profiles_load_from_files_and_presets(tmp_path):
     path = tmp_path / "box.toml"
     path.write_text("flop_rate = 1e12\nmemory = 1000\nmemory_bandwidth = 1e11\n[link]\nbandwidth = 1e9\n")

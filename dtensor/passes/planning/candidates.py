@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from dtensor.ir.ops import Value
+from dtensor.passes.expansion.accounting import written_bytes
 from dtensor.passes.planning.columns import Candidates, candidates_of
 from dtensor.passes.planning.costs import CostModel
 from dtensor.passes.planning.firm import firm_axes
@@ -15,7 +16,9 @@ from dtensor.passes.planning.spread import Spread
 from dtensor.passes.speed import picked
 from expanders.core.expander import ManyOptions, Price, Strategy
 from expanders.core.options import Options
+from expanders.core.signature import Signature
 from layouts import DTensorError, Layout
+from layouts.layout import local_types
 
 FLOP_SLACK = 1.02
 
@@ -94,6 +97,12 @@ def _undetoured_flops(node: Node, plain: ManyOptions) -> float:
     return max([n * sig.expander.padding(sig, x) for x, n in zip(strategies, flops, strict=True) if n <= finest])
 
 
+def _scratch_bytes(sig: Signature, strategy: Strategy) -> int:
+    """What the expansion writes besides its last result, which Settle charges for anyway."""
+    written = sum([written_bytes(step) for step, _ in sig.expander.template(sig, strategy).steps])
+    return written - local_types(strategy.results, sig.results)[-1].nbytes
+
+
 def _price(
     node: Node,
     known: ManyOptions,
@@ -122,5 +131,10 @@ def _price(
             bound = min([costs[i] for i in kept]) + model.of_traffic(((node.mesh.axes, whole),))
             kept = [i for i in kept if costs[i] <= bound]
         strategies, costs = [strategies[i] for i in kept], [costs[i] for i in kept]
+    if not model.must_divide and len({strategy.variant for strategy in strategies}) > 1:
+        # An algorithm that sends less may pass over its data many more times.
+        costs = [
+            cost + _scratch_bytes(sig, x) * model.per_local_byte for cost, x in zip(costs, strategies, strict=True)
+        ]
     least = min(costs)
     return candidates_of(tuple(strategies), tuple([cost - least for cost in costs]) if any(costs) else ())

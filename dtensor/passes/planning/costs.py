@@ -36,6 +36,8 @@ class CostModel:
         cost = self._moves.get(key)
         if cost is None:
             cost = self.of_traffic(relayout_traffic(whole, source, target))
+            if cost and not self.must_divide:  # what arrives is also written
+                cost += target.local_type(whole).nbytes * self.per_local_byte
             if target.partial and target.partial != source.partial:
                 cost += self.per_collective / 8  # free on the wire, but never worth doing for nothing
             self._moves[key] = cost

@@ -43,7 +43,7 @@ def propagate(
     """Choose a layout for every value and every use of it.
 
     With `strict`, an op that has no sharding rule is an error. `memory` limits the bytes per device. A `hardware`
-    profile makes the plan the quickest by its estimate, not the one that sends least. A keyword that names an
+    profile makes the planner minimise its estimate of the time, not the bytes sent. A keyword that names an
     op kind forces one of its algorithms, as in `fft="ring"`.
     """
     for kind, variant in variants.items():
@@ -53,17 +53,16 @@ def propagate(
         if (names := EXPANDERS[kind].variant_names) and variant not in names:
             raise DTensorError(f"{kind} has no algorithm {variant!r}", f"Choose from {', '.join(names)}.")
     with gc_paused():
-        simplified = simplify(graph)
-        flow, model = flow_of(simplified), CostModel()
+        simplified, profile = simplify(graph), None
         if hardware is not None:
             from dtensor.hardware import as_hardware
 
-            model = as_hardware(hardware).cost_model(flow.mesh)
-        plan, problem = settle(simplified, flow, model, variants, {})
+            profile = as_hardware(hardware)
+        plan, problem = _cheapest(simplified, profile, variants)
         limit = None if memory is None else parse_size(memory)
         if split := split_projections(plan):
-            rival, its_problem = settle(split, flow_of(split), model, variants, {})
-            if _improves(rival, plan) and (
+            rival, its_problem = _cheapest(split, profile, variants)
+            if _improves(rival, plan, profile) and (
                 limit is None or leanest(rival, its_problem, limit).cost.peak_bytes <= limit
             ):
                 plan, problem = rival, its_problem
@@ -81,7 +80,20 @@ def propagate(
         return require_fit(leanest(plan, problem, limit), limit).plan
 
 
-def _improves(rival: Plan, plan: Plan) -> bool:
+def _cheapest(graph: Graph, profile: Hardware | None, variants: Mapping[str, str]) -> tuple[Plan, Problem]:
+    flow = flow_of(graph)
+    frugal, problem = settle(graph, flow, CostModel(), variants, {})
+    if profile is None:
+        return frugal, problem
+    # A sum of costs cannot know which collectives will travel as one, so the plan that sends least may be quicker.
+    plan, problem = settle(graph, flow, profile.cost_model(flow.mesh), variants, {})
+    rival = plan.with_choices(frugal.choices)
+    return rival if _improves(rival, plan, profile) else plan, problem
+
+
+def _improves(rival: Plan, plan: Plan, profile: Hardware | None) -> bool:
+    if profile:
+        return profile.step_seconds(expand(rival)) < profile.step_seconds(expand(plan))
     new, old = expand(rival).cost, expand(plan).cost
     return new.wire_bytes < old.wire_bytes and new.flops <= old.flops
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +55,7 @@ class Span(NamedTuple):
         end = (self.outputs - 1) * self.stride + self.reach - self.low
         return self.low > 0 or end > self.extent or self.base_dilation > 1
 
+    @functools.lru_cache(4096)  # noqa: B019 (bounded)
     def products(self) -> int:
         """How many pairs of an output and a tap meet an element."""
         starts = np.arange(self.outputs) * self.stride - self.low

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from expanders.core.expander import Expander, ManyOptions, Price, Strategy
 from expanders.core.options import NO_CHOICES, Choices, Options, assignments, proposed_bits, uncontested_axes
@@ -57,16 +57,12 @@ class FactorExpander(Expander):
     localize: Callable[[Signature, Strategy], dict[str, object]] | None = None  # attributes that differ locally
     view: bool = False
 
-    @functools.cached_property
-    def _has_own_rules(self) -> bool:
-        return self._overrides("compute_layout_forward", "compute_layout_backward")
+    _has_own_rules: ClassVar[bool] = False
+    _has_own_expansion: ClassVar[bool] = False
 
-    @functools.cached_property
-    def _has_own_expansion(self) -> bool:
-        return self._overrides("expand", "expand_locally")
-
-    def _overrides(self, *methods: str) -> bool:
-        return any(getattr(type(self), name) is not getattr(FactorExpander, name) for name in methods)
+    def __init_subclass__(cls) -> None:
+        cls._has_own_rules |= not vars(cls).keys().isdisjoint(["compute_layout_forward", "compute_layout_backward"])
+        cls._has_own_expansion |= not vars(cls).keys().isdisjoint(["expand", "expand_locally"])
 
     def rule_of(self, sig: Signature) -> Rule:
         rule: Rule | None = sig.memo.get(Rule)

@@ -77,12 +77,31 @@ def test_jit_differentiates():
     np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
 
 
+def test_jit_differentiates_twice():
+    ours = dt.jit(lambda x: jnp.sin(x).sum(), in_shardings=NamedSharding(shuffled_mesh(), P("b")))
+    u = jnp.arange(8.0)
+    np.testing.assert_allclose(jax.grad(lambda x: jax.grad(ours)(x).sum())(u), -np.sin(u), atol=1e-6)
+
+
+def test_jit_plans_again_when_a_setting_of_jax_changes():
+    def noisy(x):
+        return x + jax.random.uniform(jax.random.key(0), x.shape, x.dtype)
+
+    u, ours = jax.device_put(np.zeros(8, np.float32), NamedSharding(shuffled_mesh(), P("b"))), dt.jit(noisy)
+    first = ours.program(u)
+    with jax.threefry_partitionable(False):
+        np.testing.assert_array_equal(ours(u), noisy(u))
+    np.testing.assert_array_equal(ours(u), noisy(u))
+    assert ours.program(u) is first
+
+
 def test_what_jax_cannot_hold_is_refused():
     rows = NamedSharding(shuffled_mesh(), P("b"))
     for action, words in (
         (lambda: dt.jit(jnp.sin)(np.ones(4)), "0 meshes"),
         (lambda: dt.jit(jnp.sin, in_shardings=rows)(np.ones(6)), "does not divide"),
         (lambda: dt.jit(jnp.sin, in_shardings=(rows, rows))(np.ones(4)), "does not nest"),
+        (lambda: jax.jit(lambda w: dt.jit(lambda x: x - w, in_shardings=rows)(np.ones(4)))(2.0), "closes over"),
         (lambda: dt.to_named_sharding(dt.Layout(["x:(1)2"], dt.Mesh({"x": 4}))), "whole mesh axes"),
         (lambda: dt.from_named_sharding(rows, 0), "0 dimensions"),
     ):

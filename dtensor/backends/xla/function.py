@@ -20,6 +20,9 @@ from dtensor.passes.planning.propagate import partition
 from dtensor.program import Program
 from layouts import DTensorError, Layout, Mesh, Shape
 
+_SETTINGS = jax.jit(lambda: 0)
+"""JAX traces this again, to a new jaxpr, exactly when a setting that affects tracing has changed."""
+
 
 class _Compiled(NamedTuple):
     program: Program
@@ -28,7 +31,7 @@ class _Compiled(NamedTuple):
 
 
 class PartitionedFunction:
-    """Plans once for each set of argument types and shardings."""
+    """Plans once for each set of argument types, shardings and JAX settings."""
 
     def __init__(self, function: Callable[..., Any], takes: Any, gives: Any, options: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -48,7 +51,7 @@ class PartitionedFunction:
         if any(map(is_key, leaves)):
             return self._compiled(as_bits(args), as_bits(kwargs))
         types, own = tuple(map(jax.typeof, leaves)), tuple(map(_own_sharding, leaves))
-        key = (tree, types, own, jax.config.jax_enable_x64)
+        key = (tree, types, own, _SETTINGS.trace().jaxpr)
         if key not in self._known:
             given = _per_leaf(self._takes, args, "in_shardings") + [None] * len(jax.tree.leaves(kwargs))
             self._known[key] = self._compile(tree, types, [a or b for a, b in zip(given, own, strict=True)])
@@ -67,6 +70,8 @@ class PartitionedFunction:
         jax_mesh = _one_mesh([*takes, *gives])
         mesh, graph = Mesh(jax_mesh.shape), read_stablehlo(lowered.as_text(debug_info=True))
         graph.mesh = mesh
+        if len(graph.inputs) > len(takes):
+            raise DTensorError("the function closes over a value that JAX is tracing", "Pass it as an argument.")
         for x, sharding in zip(_borders(graph), [*takes, *gives], strict=True):
             if sharding is not None:
                 layout = layout_of(sharding, len(x.shape), mesh)
@@ -109,7 +114,7 @@ def _differentiable(
         return tuple(PartitionedFunction(pullback, takes, gives, options)(list(primals), _inexact(cotangents)))
 
     wrapped = jax.custom_vjp(lambda *arrays: run(*arrays))
-    wrapped.defvjp(lambda *arrays: (run(*arrays), arrays), backward)
+    wrapped.defvjp(lambda *arrays: (wrapped(*arrays), arrays), backward)
     return wrapped
 
 

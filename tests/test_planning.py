@@ -96,6 +96,15 @@ def test_a_sum_times_an_infinity_of_the_programs_own_is_not_nan(function):
     assert program.run(counts, p) == -np.inf
 
 
+@pytest.mark.parametrize("scale", [lambda y: y * 1024, lambda y: y / 2**-10, lambda y: y @ np.full((2, 1), 1024, "f2")])
+def test_parts_of_a_float16_sum_are_not_scaled_until_they_overflow(scale):
+    def function(x, w):
+        return scale(x @ w).sum()
+
+    args = np.array([[100, -99]] * 2, np.float16), np.ones((2, 2), np.float16)
+    assert dt.partition(annotated(function, args, dt.Mesh({"x": 2}), x=[None, "x"])).run(*args) == 4096
+
+
 def test_a_sum_stays_pending_through_a_finite_factor():
     program = checked(lambda x, y: (x.sum(0) * np.tanh(y)).sum(), arrays((4, 64), (64,)), x=["x", None], y=[None])
     assert traffic(program) == [("all_reduce", 1.5 * 4)]
@@ -196,6 +205,18 @@ def test_the_estimate_charges_each_axis_its_own_link():
         return profile.step_seconds(dt.partition(graph, hardware=profile))
 
     assert time_on("data") > 5 * time_on("model")
+
+
+def test_search_is_no_slower_than_planning_with_its_profile():
+    def attention(x, w, u):
+        scores = (x @ w) @ (x @ u).T
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True) @ x
+
+    types = map(dt.TensorType, [(100, 2048), (2048, 2048), (2048, 2048)])
+    graph, a100 = annotated(attention, types, dt.Mesh({"a": 2, "b": 3}), x=["a", None], w=[None, None]), PRESETS["a100"]
+    found, planned = (a100.step_seconds(dt.expand(f(graph, hardware=a100))) for f in (dt.search, dt.propagate))
+    assert found <= planned
 
 
 def test_a_profile_knows_that_small_sums_travel_as_one():

@@ -14,10 +14,11 @@ from dtensor.passes.planning.flow import Node
 from dtensor.passes.rewriting.idioms import splat
 from expanders.core.signature import Signature
 from expanders.kernels.scalars import widen
-from layouts.types import kind_of
+from layouts.types import DTYPES, kind_of
 
 SWELLING = 64  # what a broadcast swells this much costs next to nothing to reduce first
 _PRODUCTS = ("convolution", "dot_general", "multiply")
+_SHORT_RANGE = {dtype for name, dtype in DTYPES.items() if name.startswith("float") and dtype.itemsize < 4}
 _LOGARITHMS = ("log", "log_plus_one")
 
 
@@ -86,7 +87,9 @@ def _passes_on(node: Node, infinite: set[Value]) -> bool:
 def _roles(sig: Signature) -> _Roles:
     is_swelling = sig.kind == "broadcast_in_dim" and sig.results[0].size >= SWELLING * sig.operands[0].size
     only_relabels = sig.expander.is_elementwise or sig.kind in ("reshape", "transpose", "broadcast_in_dim")
-    sets = () if is_swelling else tuple(sig.expander.carriers(sig))
+    # Parts that cancel are far larger than their sum, and scaling a float16 loss would overflow them.
+    may_overflow = sig.kind in (*_PRODUCTS, "divide") and sig.results[0].dtype in _SHORT_RANGE
+    sets = () if is_swelling or may_overflow else tuple(sig.expander.carriers(sig))
     roles = sig.memo[_Roles] = _roles_of(sets, len(sig.operands), only_relabels)
     return roles
 

@@ -57,9 +57,11 @@ def search(
         is_bound = not free and (bool(graph.annotations) or any(op.kind == "relayout" for op in annotated.body.walk()))
         meshes = _meshes(mesh, own, is_bound)
         programs = [program for each in meshes for program in _explore(start, each, profile, limit, progress)]
-        if own in meshes:  # the search is not exhaustive, so the plan that the user's own layouts give competes too
+        if own in meshes:  # the search is not exhaustive, so the plans that the user's own layouts give compete too
             progress(f"planning as annotated on {own}")
-            programs.append(leanest(*settle(annotated, Flow(annotated, own), CostModel(), {}, {}), limit))
+            flow = Flow(annotated, own)
+            for model in (CostModel(), profile.cost_model(own)):
+                programs.append(leanest(*settle(annotated, flow, model, {}, {}), limit))
         best = min(programs, key=lambda p: (max(p.cost.peak_bytes, limit), profile.step_seconds(p)))
         plan = require_fit(best, limit).plan
         plan.source = _with_layouts(start if free else graph, plan)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dtensor.frontends.numpy import Trace, Tracer, active, as_value, current, emit, lift, refusal
+from dtensor.frontends.numpy import Trace, Tracer, active, as_value, current, emit, lift, refusal, staged
 from dtensor.frontends.numpy.operands import broadcast, specimen
 from dtensor.frontends.numpy.tracer import is_weak
 from dtensor.ir.ops import Block, Value
@@ -126,7 +126,7 @@ class Variable(Operand):
     def gather(self, indices: Any, axis: int = 0) -> Any:
         """As `np.take(contents, indices, axis)`. An index that is out of range is clamped."""
         if not current():
-            return np.take(self.numpy(), indices, axis)
+            return staged(np.take)(self.numpy(), np.asarray(indices), axis)
         axis = self._axis(axis)
         return emit("resource_gather", self.handle, self._positions(indices, axis), axis=axis)
 

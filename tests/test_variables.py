@@ -370,3 +370,19 @@ def test_a_deep_copy_is_independent():
     compiled(lambda v: v.assign_add(v.read()), v).run(v)
     equal(twin.numpy(), A)
     equal(v.numpy(), 2 * A)
+
+
+def test_gather_clamps_outside_a_trace_too():
+    equal(dt.Variable.of(A).gather([9, -1, -20, 2], axis=1), A[:, [7, 7, 0, 2]])
+
+
+@pytest.mark.parametrize("its_layout", [None, ROWS])
+def test_a_checkpoint_that_does_not_fit_changes_no_variable(tmp_path, its_layout):
+    dt.save_checkpoint(tmp_path, {"u": A + 1, "v": A[:4]})
+    u = dt.Variable(A.shape, A.dtype, its_layout)
+    u.load(A)
+    with pytest.raises(dt.DTensorError, match=r"float32\[8,8\]"):
+        dt.load_checkpoint(tmp_path, {"u": u, "v": fresh()})
+    equal(u.numpy(), A)
+    assert dt.load_checkpoint(tmp_path, {"u": u})["u"] is u
+    equal(u.numpy(), A + 1)

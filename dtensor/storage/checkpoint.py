@@ -72,7 +72,12 @@ def load_checkpoint(path: AnyPath, like: Any, engine: str | None = None) -> Any:
     stored, leaves = open_arrays(path), _named(like)
     if missing := next((name for name in leaves if name not in stored), None):
         raise DTensorError(f"{path} has no array {missing!r}", did_you_mean(missing, stored))
-    return Tree.of(like).unflatten([_restored(stored[name], name, x, engine) for name, x in leaves.items()])
+    restored = {name: _restored(stored[name], name, x, engine) for name, x in leaves.items()}
+    for name, x in leaves.items():
+        if isinstance(x, Variable):  # only now that all is read, so that a failure changes none
+            x.load(restored[name])
+            restored[name] = x
+    return Tree.of(like).unflatten(restored.values())
 
 
 def save_npz(path: Path, arrays: Mapping[str, ShardedArray]) -> None:
@@ -127,8 +132,7 @@ def _restored(stored: FileArray, name: str, like: Any, engine: str | None) -> An
     if isinstance(like, Variable):
         engine = engine or (like.contents.engine if isinstance(like.contents, ShardedArray) else None)
         checked = stored.as_input(name, like.type)
-        like.load(shard(checked, like.layout, engine) if like.layout else checked)
-        return like
+        return shard(checked, like.layout, engine) if like.layout else np.asarray(checked)
     if isinstance(like, Layout):
         return shard(stored, like, engine)
     if isinstance(like, ShardedArray):

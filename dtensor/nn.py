@@ -149,7 +149,7 @@ def dropout(x: Tensor, rate: float, key: Tensor) -> Tensor:
         raise ValueError(f"the rate {rate} is not between 0 and 1")
     elif not rate:
         return x.copy()
-    return np.where(random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+    return np.where(random.bernoulli(key, lift(1 - rate, np.float32), x.shape), x / (1 - rate), 0)
 
 
 @staged

@@ -14,9 +14,9 @@ import numpy as np
 
 from dtensor.frontends.numpy import staged
 from dtensor.frontends.numpy.context import active
-from dtensor.frontends.numpy.operands import Tensor, as_shape, as_value, axes_of, elementwise, is_traced, lift
+from dtensor.frontends.numpy.operands import Tensor, as_shape, as_value, axes_of, elementwise, floating, is_traced, lift
 from dtensor.frontends.numpy.reductions import flat_positions
-from dtensor.frontends.numpy.tracer import Tracer
+from dtensor.frontends.numpy.tracer import Tracer, is_weak
 from expanders.random import threefry
 from layouts import Shape
 from layouts.types import as_dtype, kind_of
@@ -95,8 +95,9 @@ def normal(key: Tensor, shape: Any = (), dtype: Any = np.float32) -> Tensor:
 
 @staged
 def bernoulli(key: Tensor, p: Tensor = 0.5, shape: Any = None) -> Tensor:
-    """True with probability `p`. The shape is that of `p` unless given."""
-    return uniform(key, np.shape(p) if shape is None else shape) < lift(p, np.float32)
+    """True with probability `p`, drawn in its dtype, or for a number in float32. The shape is its own unless given."""
+    p = lift(p, np.float32) if is_weak(p) else floating(p)
+    return uniform(key, p.shape if shape is None else shape, p.dtype) < p
 
 
 @staged

@@ -32,6 +32,13 @@ def test_draws_match_jax(name):
     assert_traces(lambda seed: DRAWS[name](dt.random, dt.random.key(seed)), 42, want=want, rng=random.Random(name))
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
+def test_bernoulli_draws_in_the_dtype_of_its_probabilities(dtype):
+    p = np.linspace(0, 1, 99).astype(dtype)
+    with jax.enable_x64():
+        assert_same(dt.random.bernoulli(dt.random.key(7), p), jax.random.bernoulli(jax.random.key(7), p))
+
+
 def test_doubles_use_all_their_bits():
     sample = dt.random.normal(dt.random.key(2**40), 20_000, np.float64)
     assert abs(sample.mean()) < 0.03 and abs(sample.std() - 1) < 0.03 and (sample != sample.astype("f4")).all()

@@ -184,3 +184,46 @@ def test_bad_arguments_are_refused(args, message):
 
 def test_a_long_chain_of_views_needs_no_recursion():
     assert_traces(function_of("y = x\nfor _ in range(1500): y = y.T\nx += 1\ny[0] = 0\nreturn x, y"), X, INDICES)
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda x: np.diff(x, 0),
+        lambda x: np.diff(x),
+        lambda x: np.linalg.matrix_power(x, 1),
+        lambda x: np.linalg.matrix_power(x, 2),
+        lambda x: np.meshgrid(x[0], x[1], copy=False)[0],
+        lambda x: np.meshgrid(x[0], x[1], sparse=True)[1],
+        lambda x: np.ix_(x[0], x[1])[1],
+    ],
+)
+def test_a_result_sees_later_writes_exactly_when_numpys_does(derive):
+    def function(x):
+        derived = derive(x)
+        x *= 3
+        return derived + 0
+
+    x = np.array([[1, 2], [4, 8]])
+    np.testing.assert_array_equal(dt.trace(function, x).run(x), function(x.copy()))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint64"])
+@pytest.mark.parametrize(("low", "high"), [(0, 256), (-200, 100), (3, 70)])
+def test_clip_does_not_wrap_a_python_argument(dtype, low, high):
+    x = np.arange(0, 128, 30, dtype)
+    clipped = dt.trace(lambda x, low, high: np.clip(x, low, high), x, low, high).run(x, low, high)
+    np.testing.assert_array_equal(clipped, np.clip(x, low, high), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64"])
+def test_a_large_unsigned_index_does_not_count_from_the_end(dtype):
+    x, i = np.arange(200.0), np.array([3, np.iinfo(dtype).max - 1], dtype)
+    assert dt.trace(lambda x, i: x[i], x, i).run(x, i).tolist() == [3, 199]
+
+
+def test_an_integer_argument_is_not_rounded_to_fit_a_float_input():
+    graph = dt.trace(lambda x: -x, dt.TensorType((1,), "float64"))
+    assert graph.run(np.array([2**53])) == -(2**53)
+    with pytest.raises(dt.DTensorError, match="astype"):
+        graph.run(np.array([2**53 + 1]))

@@ -88,23 +88,23 @@ implements(np.tril)(functools.partial(_triangle, np.less_equal))
 implements(np.triu)(functools.partial(_triangle, np.greater_equal))
 
 
-@implements(np.meshgrid)
+@implements(np.meshgrid, aliases=True)
 def _meshgrid(*xi: Tensor, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Tensor, ...]:
     if indexing not in ("xy", "ij"):
         raise ValueError("`indexing` is 'xy' or 'ij'")
     dims = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
     lines = [
-        np.expand_dims(lift(x).ravel(), [d for d in range(len(xi)) if d != own])
+        np.expand_dims(lift(x) if np.ndim(x) == 1 else lift(x).ravel(), [d for d in range(len(xi)) if d != own])
         for x, own in zip(xi, dims, strict=True)
     ]
-    return tuple(lines if sparse else np.broadcast_arrays(*lines))
+    return tuple([x.copy() if copy else x for x in (lines if sparse else np.broadcast_arrays(*lines))])
 
 
-@implements(np.ix_)
+@implements(np.ix_, aliases=True)
 def _ix(*args: Tensor) -> tuple[Tensor, ...]:
     if any(np.ndim(x) != 1 or dtype_of(x).kind not in "iu" for x in args):
         raise ValueError("it takes one-dimensional arrays of integers")
-    return _meshgrid(*args, sparse=True, indexing="ij")
+    return _meshgrid(*args, copy=False, sparse=True, indexing="ij")
 
 
 implements(np.shape)(lambda a: a.shape)

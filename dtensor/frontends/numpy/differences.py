@@ -14,13 +14,15 @@ def _part(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
     return x[along(axis, slice(start, stop))]
 
 
-@implements(np.diff)
+@implements(np.diff, aliases=True)
 def _diff(a: Tensor, n: int = 1, axis: int = -1, prepend: Tensor = None, append: Tensor = None) -> Tensor:
     a = lift(a)
     (dim,) = axes_of(axis, a.ndim)
     if n < 0:
         raise ValueError("the order must not be negative")
-    parts = [lift(x) for x in (prepend, a, append) if x is not None] if n else [a]
+    if not n:
+        return a
+    parts = [lift(x) for x in (prepend, a, append) if x is not None]
     edge = a.type.with_dim(dim, 1).shape
     a = np.concatenate([x if x.ndim else np.broadcast_to(x, edge) for x in parts], dim)
     for _ in range(n):

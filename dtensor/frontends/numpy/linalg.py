@@ -90,11 +90,11 @@ def _inv(a: Tensor) -> Tensor:
     return solve_triangular(r, q.mT.conj(), lower=False)
 
 
-@implements(np.linalg.matrix_power)
+@implements(np.linalg.matrix_power, aliases=True)
 def _matrix_power(a: Tensor, n: int) -> Tensor:
     _require_square(a)
     if not n:
-        return np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype, like=a), a.shape)
+        return np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype, like=a), a.shape).copy()
     result = base = _inv(a) if n < 0 else a
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result @ base if bit == "1" else result @ result

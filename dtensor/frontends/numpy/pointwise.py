@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from dtensor.frontends.numpy.dispatch import MASK_REMEDY, data_dependent, implements
 from dtensor.frontends.numpy.operands import Tensor, elementwise, floating, lift, promote, specimen
 from dtensor.frontends.numpy.reductions import flat_positions
-from dtensor.frontends.numpy.tracer import is_weak, write_out
+from dtensor.frontends.numpy.tracer import Tracer, is_weak, write_out
 from layouts.types import kind_of
 
 
@@ -29,12 +30,19 @@ def _clip(a: Tensor, a_min: Tensor = None, a_max: Tensor = None, *, min: Tensor 
     a, low, high = lift(a), a_min if min is None else min, a_max if max is None else max
     if a.dtype.kind in "iu":  # NumPy drops a Python bound that no element can reach
         limits = np.iinfo(a.dtype)
-        low = None if type(low) is int and low <= limits.min else low
-        high = None if type(high) is int and high >= limits.max else high
+        low = None if type(low) is int and low <= limits.min else _within(low, limits)
+        high = None if type(high) is int and high >= limits.max else _within(high, limits)
     if low is None or high is None:
         return np.maximum(a, low) if low is not None else a if high is None else np.minimum(a, high)
     dtype = np.clip(specimen(a), specimen(low), specimen(high)).dtype
     return np.minimum(np.maximum(lift(a, dtype), lift(low, dtype)), lift(high, dtype))
+
+
+def _within(bound: Tensor, limits: np.iinfo[Any]) -> Tensor:
+    """A bound that stands for a Python int, in the array's dtype: it must not wrap."""
+    if not (isinstance(bound, Tracer) and bound.weak and bound.dtype.kind == "i"):
+        return bound
+    return lift(np.clip(lift(bound), limits.min, limits.max), limits.dtype)
 
 
 @implements(np.select)

@@ -134,6 +134,8 @@ class Picks:
     def _normalised(self, index: Tensor, size: int) -> Value:
         if not isinstance(index, Tracer):
             return as_value(index, self.dtype)
+        if index.dtype.kind == "u":
+            return as_value(np.clip(index, None, size - 1), self.dtype)
         signed: Tensor = lift(index, np.int64 if index.itemsize > self.dtype.itemsize else self.dtype)
         return as_value(np.clip(np.where(signed < 0, signed + size, signed), 0, size - 1), self.dtype)
 

@@ -23,7 +23,7 @@ def without_shared_writes(exported: torch.export.ExportedProgram) -> torch.expor
     except Exception as error:
         raise DTensorError(
             f"PyTorch could not remove the program's in-place ops: {str(error).partition(chr(10))[0]}",
-            "Write them out of place.",
+            "Write them out of place. A module that updates its buffers, such as a BatchNorm, must have just one name.",
         ) from error
 
 

@@ -73,7 +73,7 @@ def _randperm(out: TensorType, key: Tensor, count: int, generator: None = None) 
 
 @lowers("bernoulli", is_random=True)
 def _bernoulli(out: TensorType, key: Tensor, x: Tensor, p: Tensor = None, generator: None = None) -> Tensor:
-    return random.bernoulli(key, x if p is None else p, out.shape)
+    return random.bernoulli(key, lift(x if p is None else p, np.float32), out.shape)
 
 
 @lowers("native_dropout", is_random=True)

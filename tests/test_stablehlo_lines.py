@@ -36,6 +36,10 @@ READABLE = {
     "two statements on a line": [f"{NEGATE} stablehlo.custom_call @f(%v) : (V) -> V"],
     "a statement after a location": [f'{NEGATE} loc(unknown) "my.print"(%v) : (V) -> ()'],
     "a space after a location": [f'%{i} = stablehlo.negate %v : V loc("model.py":7:1) ' for i in range(2)],
+    "brackets that close on the next line": [
+        line for i in range(120) for line in (f"%{i} = stablehlo.abs %v, k = [1 : V", "] : V")
+    ],
+    "more lines than a batch": [f"%{i} = stablehlo.add %v, %{i - 1 if i else 'v'} : V" for i in range(300)],
     "a reducer on the next line": [
         "%0 = stablehlo.reduce (%v init: %s) across dimensions = [0] : (V, S) -> S",
         "reducer(%a: S, %b: S) {",
@@ -60,6 +64,7 @@ WRONG = {
         "%0 = stablehlo.broadcast_in_dim %v, dims = [0] : (V) -> M",
         "%1 = stablehlo.broadcast_in_dim %w, dims = [0] : (W) -> M",
     ],
+    "a loop with its attributes missing": [NEGATE, "%1 = stablehlo.while(%a = %v) : V attributes cond {"],
     "a constant named twice": ["%0 = stablehlo.constant dense<1.0> : S"] * 2,
 }
 
@@ -99,3 +104,10 @@ def test_constants_that_differ_in_sign_or_type_are_not_shared():
 def test_broadcasts_of_a_scalar_are_shared_unless_a_group_names_one(group, count):
     graph = read(*(f"%{i} = stablehlo.broadcast_in_dim %s, dims = [] : (S) -> V" for i in range(2)), *group)
     assert [op.kind for op in graph.ops].count("broadcast_in_dim") == count
+
+
+def test_a_sharding_is_read_among_an_ops_properties():
+    sharding = 'sdy.sharding = #sdy.sharding<@mesh, [{"x"}]>'
+    body = f'%0 = "stablehlo.abs"(%v) <{{{sharding}}}> : (V) -> V\nreturn %0 : V'
+    text = f'sdy.mesh @mesh = <["x"=2]>\nfunc.func @main(%v: V) -> V {{\n{body}\n}}'.replace("V", TYPES["V"])
+    assert dt.propagate(dt.read_stablehlo(text)).layout("arg0").spec == ["x"]

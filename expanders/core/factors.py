@@ -61,8 +61,11 @@ class FactorExpander(Expander):
     _has_own_expansion: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        cls._has_own_rules |= not vars(cls).keys().isdisjoint(["compute_layout_forward", "compute_layout_backward"])
-        cls._has_own_expansion |= not vars(cls).keys().isdisjoint(["expand", "expand_locally"])
+        def overrides(*methods: str) -> bool:
+            return any(getattr(cls, name) is not getattr(FactorExpander, name) for name in methods)
+
+        cls._has_own_rules = overrides("compute_layout_forward", "compute_layout_backward")
+        cls._has_own_expansion = overrides("expand", "expand_locally")
 
     def rule_of(self, sig: Signature) -> Rule:
         rule: Rule | None = sig.memo.get(Rule)

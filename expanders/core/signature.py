@@ -86,12 +86,15 @@ def signature(
         if sig and sig.is_inferred:
             return sig
         results = _infer(expander, operands, attrs)
+    first = sig
     if sig and sig.results != results:  # only where the results do not follow from the rest
         sig = (entry := _interned.get(key := (key, results))) and entry()
     if not sig:
         sig = Signature(expander, attrs, operands, results)
         entry = _interned[key] = _Entry(sig, _forget)
         entry.key = key
+        if first:
+            sig.memo[_Entry] = first  # which must live on, since it leads here
     sig.is_inferred |= is_inferred
     return sig
 

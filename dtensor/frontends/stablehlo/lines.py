@@ -1,9 +1,9 @@
 """Reads statements that fill one line, as nearly all do, with as little parsing as it can.
 
 A line is its values and the text around them. That text is remembered with the Signature that it gave, so a line
-that differs from an earlier one only in its values costs one regular expression and one look-up. A line that
-differs in its types too is not parsed, and mostly not lowered either. Equal scalar constants of a block become one op,
-and so do their broadcasts.
+that differs from an earlier one only in its values costs one regular expression and one look-up. For a new line
+that comes to one plain op, only the attributes are parsed, and mostly once for all shapes. Equal scalar constants of a
+block become one op, and so do their broadcasts.
 """
 
 from __future__ import annotations
@@ -145,8 +145,8 @@ class LineReader(Reader):
         """For a correct line of the plainest kind. The full parser may read others, or knows better what is wrong."""
         text, _, declaration = line.rpartition(" : ")
         declared, types = _declared_types(declaration), types_of(operands)
-        if not declared or (declared[0] or types) != types:
-            return None
+        if not declared or (declared[0] or types) != types or (declared[1].rank and "dense<" in text):
+            return None  # the last is mostly a scalar and its broadcast
         for tensor in types:
             if type(tensor) is not TensorType or not tensor.is_static:
                 return None
@@ -157,7 +157,6 @@ class LineReader(Reader):
                 return None
             sig = signature(kind, types, {**attrs, "shape": result.shape} if "shape" in attrs else attrs)
         except (DTensorError, *MALFORMED):
-            self.pending.clear()
             return None
         return sig if sig.results == (result,) else None
 

@@ -136,8 +136,7 @@ class _ModuleReader(LineReader):
         self.expect(")")
         if not self.accept("<"):
             return {}
-        self.expect("{")
-        properties = self.dictionary()
+        properties = self.attributes(is_required=True)
         self.expect(">")
         return properties
 
@@ -149,7 +148,7 @@ class _ModuleReader(LineReader):
         return attrs
 
     def _keyword_attributes(self) -> Attributes:
-        return self.attributes() if self.accept("attributes") else {}
+        return self.attributes(is_required=True) if self.accept("attributes") else {}
 
     def _function(self) -> None:
         if self.peek() in ("public", "private", "nested"):

@@ -142,12 +142,16 @@ class Reader(Tokens):
 
     def spelling(self, text: str) -> Statement:
         """The name, attributes and words in a pretty form that has been cut down to them."""
-        number = self.line
-        self.load_text(f"{text} :")
-        s = self._named(self.take())
-        self._up_to_colon(s)
-        require(not self.pending and self.line == number, "the form does not end at its colon")
-        return s
+        outer = self.lines, self.line, self.depth
+        self.lines, self.line = [f"{text} :"], 0  # so that an open bracket cannot run on through the module
+        try:
+            s = self._named(self.take())
+            self._up_to_colon(s)
+            require(not self.pending, "the form does not end at its colon")
+            return s
+        finally:
+            self.lines, self.line, self.depth = outer
+            self.pending.clear()
 
     def location_of(self, place: str, number: int) -> Location | None:
         """Ops of JAX's own helper functions have no frame; left without a location, they take their caller's."""
@@ -210,8 +214,7 @@ class Reader(Tokens):
         self.expect("(")
         items = self.until(")", self._operand)
         if self.accept("<"):
-            self.expect("{")
-            s.attrs.update(self.dictionary())
+            s.attrs.update(self.attributes(is_required=True))
             self.expect(">")
         if self.accept("("):
             s.regions = tuple(self.until(")", lambda: self.region([])))
@@ -292,7 +295,7 @@ class Reader(Tokens):
         types = self.types() if self.accept(":") else []
         require(len(types) == len(carries), "the loop's carries and types differ in number", "Give one type each.")
         if self.accept("attributes"):
-            s.attrs.update(self.attributes())
+            s.attrs.update(self.attributes(is_required=True))
         arguments = [(name, t) for (name, _), t in zip(carries, types, strict=True)]
         for keyword in ("cond", "do"):
             self.expect(keyword)

@@ -170,9 +170,11 @@ class Tokens:
         """The entries after an opening bracket. A name alone is True."""
         return dict(self.until(closer, self._entry))
 
-    def attributes(self) -> Attributes:
+    def attributes(self, is_required: bool = False) -> Attributes:
         """The dictionary that comes next, if one does."""
         if self.peek()[0] != "{":
+            if is_required:
+                self.refuse(self.take(), "'{'")
             return {}
         token = self.pending.pop()
         return self.dictionary() if token == "{" else {"sdy.sharding": token[token.index("<") : -1]}

@@ -65,6 +65,10 @@ class Hardware(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fa
         )
         return program.cost.flops * model.per_flop + written * model.per_local_byte + sent
 
+    def rank(self, program: Program, limit: int | None) -> tuple[int, float]:
+        """Sorts the programs that fit in `limit` first, by their time, and then the others by their memory."""
+        return 0 if limit is None else max(program.cost.peak_bytes, limit), self.step_seconds(program)
+
 
 # Rates are the vendors' published dense 16-bit peaks, and links count one direction. Latencies are assumed.
 PRESETS = {

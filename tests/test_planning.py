@@ -219,6 +219,18 @@ def test_search_is_no_slower_than_planning_with_its_profile():
     assert found <= planned
 
 
+def test_the_default_plan_competes_with_its_projection_split():
+    def function(a, b, c):
+        q, k, v = np.split(a @ b, 3, axis=-1)
+        y = q @ k.T @ v @ c
+        return y, a.T @ y, y.sum(0), (y * a).sum(0), q.sum(0)
+
+    specs = {"a": [None, "x"], "b": ["x", None], "c": [None, None], "out1": [None, "x"], "out2": ["x"], "out4": ["x"]}
+    graph = annotated(function, [np.ones(s) for s in [(12, 4), (4, 36), (12, 4)]], dt.Mesh({"x": 3}), **specs)
+    profile = Hardware(flop_rate=1e13, memory=2**30, memory_bandwidth=1e9, link=Link(bandwidth=1e11, latency=1e-6))
+    assert profile.step_seconds(dt.partition(graph, hardware=profile)) <= profile.step_seconds(dt.partition(graph))
+
+
 def test_a_profile_knows_that_small_sums_travel_as_one():
     def column_sums(x):
         return [np.sin(x + i).sum(0) for i in range(8)]

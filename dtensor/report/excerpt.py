@@ -27,7 +27,7 @@ class Excerpt:
         self._ordered = [node for node in self.plan.choices if node in self.nodes]
 
     def _may_change(self, node: Node) -> bool:
-        values = (*node.operands, *node.results)
+        values = node.values
         if node.scope is not self.scope or node.mesh is not self.mesh or any(map(is_handle, values)):
             return False
         if node.op is None:  # a lone input or result

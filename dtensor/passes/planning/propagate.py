@@ -53,19 +53,14 @@ def propagate(
         if (names := EXPANDERS[kind].variant_names) and variant not in names:
             raise DTensorError(f"{kind} has no algorithm {variant!r}", f"Choose from {', '.join(names)}.")
     with gc_paused():
-        simplified, profile = simplify(graph), None
+        simplified, limit = simplify(graph), None if memory is None else parse_size(memory)
+        flow = flow_of(simplified)
+        plan = _planned(simplified, flow, None, variants, limit)
         if hardware is not None:
             from dtensor.hardware import as_hardware
 
             profile = as_hardware(hardware)
-        plan, problem = _cheapest(simplified, profile, variants)
-        limit = None if memory is None else parse_size(memory)
-        if split := split_projections(plan):
-            rival, its_problem = _cheapest(split, profile, variants)
-            if _improves(rival, plan, profile) and (
-                limit is None or leanest(rival, its_problem, limit).cost.peak_bytes <= limit
-            ):
-                plan, problem = rival, its_problem
+            plan = _quicker(_planned(simplified, flow, profile, variants, limit), plan, profile, limit)
         plan.source = graph.copy()
         plan.options = {"strict": strict, "memory": memory, "hardware": hardware, **variants}
         if strict and plan.fallbacks:
@@ -75,20 +70,29 @@ def propagate(
                 "Register a rule with dt.register_op, or plan without strict.",
                 op.place,
             )
-        if limit is None:
-            return plan
-        return require_fit(leanest(plan, problem, limit), limit).plan
+        return plan if limit is None else require_fit(plan.program, limit).plan
 
 
-def _cheapest(graph: Graph, profile: Hardware | None, variants: Mapping[str, str]) -> tuple[Plan, Problem]:
-    flow = flow_of(graph)
-    frugal, problem = settle(graph, flow, CostModel(), variants, {})
-    if profile is None:
-        return frugal, problem
-    # A sum of costs cannot know which collectives will travel as one, so the plan that sends least may be quicker.
-    plan, problem = settle(graph, flow, profile.cost_model(flow.mesh), variants, {})
-    rival = plan.with_choices(frugal.choices)
-    return rival if _improves(rival, plan, profile) else plan, problem
+def _planned(
+    graph: Graph, flow: Flow, profile: Hardware | None, variants: Mapping[str, str], limit: int | None
+) -> Plan:
+    """With its fused projections split if that pays, and as lean as it must be, or can be."""
+    model = profile.cost_model(flow.mesh) if profile else CostModel()
+    plan, problem = settle(graph, flow, model, variants, {})
+    if split := split_projections(plan):
+        rival, its_problem = settle(split, flow_of(split), model, variants, {})
+        if _improves(rival, plan, profile):
+            if limit is None:
+                return rival
+            if (program := leanest(rival, its_problem, limit)).cost.peak_bytes <= limit:
+                return program.plan
+    return plan if limit is None else leanest(plan, problem, limit).plan
+
+
+def _quicker(plan: Plan, frugal: Plan, profile: Hardware, limit: int | None) -> Plan:
+    """A sum of costs cannot know which collectives will travel as one, so the plan that sends least may win."""
+    frugal.model = plan.model  # as it will be when it is saved and loaded
+    return min([plan.program, expand(frugal)], key=lambda program: profile.rank(program, limit)).plan
 
 
 def _improves(rival: Plan, plan: Plan, profile: Hardware | None) -> bool:

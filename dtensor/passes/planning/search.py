@@ -62,7 +62,7 @@ def search(
             flow = Flow(annotated, own)
             for model in (CostModel(), profile.cost_model(own)):
                 programs.append(leanest(*settle(annotated, flow, model, {}, {}), limit))
-        best = min(programs, key=lambda p: (max(p.cost.peak_bytes, limit), profile.step_seconds(p)))
+        best = min(programs, key=lambda p: profile.rank(p, limit))
         plan = require_fit(best, limit).plan
         plan.source = _with_layouts(start if free else graph, plan)
         plan.options = {"memory": limit, "hardware": profile}

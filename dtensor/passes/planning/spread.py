@@ -5,7 +5,6 @@ Options only ever grow, so the order of visits cannot change the result.
 
 from __future__ import annotations
 
-import functools
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -120,7 +119,6 @@ def _run(
         known_at[node] = known
 
 
-@functools.cache
 def _growth(known: ManyOptions, settled: ManyOptions) -> list[tuple[int, Options]]:
     """The new options of those operands and results that gain some."""
     return [(i, new) for i, new in enumerate(settled) if new is not known[i]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from dtensor.ir.aliases import handle_sources, is_handle
@@ -32,7 +32,7 @@ class Resource(NamedTuple):
 
 def tie_variables(graph: Graph, flow: Flow) -> list[Resource]:
     """Replace the nodes that touch a handle by one tie for each class."""
-    touching = {node: handles for node in flow.nodes if (handles := [*filter(is_handle, _values(node))])}
+    touching = {node: handles for node in flow.nodes if (handles := [*filter(is_handle, node.values)])}
     classes: dict[Value, list[Value]] = {}
     for node, handles in touching.items():
         _require_handle_op(node, graph)
@@ -48,10 +48,6 @@ def tie_variables(graph: Graph, flow: Flow) -> list[Resource]:
     producers = {x: node for node in flow.nodes for x in node.results}
     flow.nodes = [node for node in flow.nodes if node not in touching]
     return [_tie_class(nodes, graph, flow, producers) for nodes in members.values()]
-
-
-def _values(node: Node) -> Sequence[Value]:
-    return (*node.operands, *node.results)
 
 
 def _require_handle_op(node: Node, graph: Graph) -> None:

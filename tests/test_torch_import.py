@@ -97,6 +97,71 @@ def test_gradients_respect_no_grad_and_frozen_parameters():
     assert_close(got, {name: want[name] for name in got})
 
 
+def beside_a_write(w):
+    with torch.no_grad():
+        scale = w * 3
+    doubled = w * 2
+    doubled[0] = 0
+    return scale * doubled
+
+
+def after_an_idle_cast(w):
+    h = w * 2
+    with torch.no_grad():
+        peak, copied = h.float().abs().max(), h.T.contiguous()
+    return h / peak * copied.T
+
+
+def detached_in_place(w):
+    return (w * 3).detach_() * w
+
+
+def written_while_untracked(w):
+    target = (w * 3).detach()
+    target[0] = 0
+    with torch.no_grad():
+        target.mul_(w)
+    return target * w
+
+
+@pytest.mark.parametrize("function", [beside_a_write, after_an_idle_cast, detached_in_place, written_while_untracked])
+def test_gradients_stop_where_autograd_stops_them(function):
+    model = Function(lambda w: function(w).sum(), X)
+    exported = torch.export.export(model, ())
+    before = str(exported)
+    assert_close(dt.from_torch(exported, gradients=True).run()[1], gradients_of(model(), model))
+    assert str(exported) == before
+
+
+def clamped(w):
+    with torch.no_grad():
+        w.clamp_(-0.5, 0.5)
+    return w
+
+
+def rounded(w):
+    w.detach().round_()
+    return w
+
+
+@pytest.mark.parametrize("write", [clamped, rounded])
+def test_a_write_that_autograd_does_not_see_is_refused(write):
+    exported = torch.export.export(Function(lambda w: write(w * 2).sum(), X), ())
+    with pytest.raises(dt.DTensorError, match="under no_grad or through detach"):
+        dt.from_torch(exported, gradients=True)
+
+
+def test_two_parameters_on_one_memory_each_have_a_gradient():
+    model = Function(lambda a, b: (a * a * b).sum(), X, X)
+    model.w1.data = model.w0.data
+    assert_close(dt.from_torch(torch.export.export(model, ()), gradients=True).run()[1], gradients_of(model(), model))
+
+
+def test_top_k_puts_a_computed_nan_first():
+    model, x = Function(lambda x: (x / x).topk(1).indices), torch.tensor([1.0, 0, 2])
+    assert_close(dt.from_torch(torch.export.export(model, (x,))).run(x), model(x))
+
+
 def test_missing_ops_are_listed_at_once_with_their_modules():
     steps = {"first": torch.special.i0, "second": torch.linalg.matrix_exp, "third": torch.nonzero}
     model = nn.Sequential()

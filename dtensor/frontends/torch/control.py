@@ -12,10 +12,8 @@ if TYPE_CHECKING:
 
 
 def _with_grad_mode(lowering: Lowering, enabled: bool, body: Any, *operands: Any) -> Any:
-    outer, lowering.records_gradients = lowering.records_gradients, enabled
-    results = lowering.run(body, operands)
-    lowering.records_gradients = outer
-    return results
+    """`with_detaches` has said what the mode means."""
+    return lowering.run(body, operands)
 
 
 def _with_autocast(lowering: Lowering, _: str, dtype: Any, enabled: bool, cache: bool, body: Any, *xs: Any) -> Any:

@@ -16,6 +16,7 @@ from dtensor.frontends.numpy.operands import Tensor
 from dtensor.frontends.torch.gradients import Differentiation
 from dtensor.frontends.torch.lowering import Lowering
 from dtensor.frontends.torch.mutation import without_shared_writes
+from dtensor.frontends.torch.no_grad import with_detaches
 from dtensor.frontends.torch.sizes import Sizes, solve_sizes
 from dtensor.frontends.torch.tensors import MissingWeight, as_numpy
 from dtensor.ir.graph import Graph
@@ -37,7 +38,7 @@ def import_program(
             f"dt.from_torch takes an ExportedProgram, not a {type(exported).__name__}",
             "Pass torch.export.export(model, example_arguments).",
         )
-    exported = without_shared_writes(exported)
+    exported = without_shared_writes(with_detaches(exported) if gradients else exported)
     nodes = exported.graph.find_nodes(op="placeholder")
     specs = dict(zip(nodes, exported.graph_signature.input_specs, strict=True))
     user_nodes = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
@@ -50,7 +51,8 @@ def import_program(
         weights = _Weights(exported, sizes)
         for node, spec in specs.items():
             if node not in inputs:
-                inputs[node] = weights.add(spec.target) if spec.kind in _HELD else _fixed_argument(node, spec)
+                is_held = spec.kind in _HELD
+                inputs[node] = weights.add(spec.target, bool(node.users)) if is_held else _fixed_argument(node, spec)
         keys = _Keys(seed)
         trained = weights.trained if gradients else {}
         lowering = Differentiation(sizes, keys.read, trained.values()) if gradients else Lowering(sizes, keys.read, {})
@@ -118,28 +120,42 @@ class _Weights:
         specs = exported.graph_signature.output_specs
         self.written = {_identity(self.tensors[spec.target]) for spec in specs if spec.kind in _WRITES}
         self.first: dict[object, tuple[str, Tracer]] = {}
+        self.used: set[object] = set()
         self.variables: dict[str, Variable] = {}
         self.trained: dict[str, Tracer] = {}
 
-    def add(self, name: str) -> Tracer:
+    def add(self, name: str, is_used: bool) -> Tracer:
         """Tied weights are one input, which answers to each of their names."""
-        trace, tensor = active(), self.tensors[name]
+        tensor = self.tensors[name]
         identity = _identity(tensor)
-        if identity in self.first:
-            twin, value = self.first[identity]
-            trace.label(trace.names[twin], name)
-            if twin in self.variables:
-                self.variables[name] = self.variables[twin]
-            return value
+        is_read_twice = is_used and identity in self.used
+        self.used.update([identity] * is_used)
+        if identity not in self.first:
+            return self._train(name, self._add_first(name, identity))
+        twin, value = self.first[identity]
+        active().label(active().names[twin], name)
+        if twin in self.variables:
+            self.variables[name] = self.variables[twin]
+        # Two parameters on one memory each have a gradient. Of truly tied ones, export reads just one.
+        other = self.tensors[twin]
+        is_apart = tensor is not other and (is_read_twice or tensor.requires_grad != other.requires_grad)
+        return self._train(name, Tracer(value.value)) if is_apart else value
+
+    def _add_first(self, name: str, identity: object) -> Tracer:
+        trace, tensor = active(), self.tensors[name]
         if identity in self.written:
             self.variables[name] = _variable(
                 name, self.sizes.types(tensor), None if tensor.is_meta else as_numpy(tensor)
             )
-            value = self.variables[name].read()
+            value: Tracer = self.variables[name].read()
         else:
             value = Tracer(trace.input(name, self.sizes.types(tensor)))
             trace.bound[name] = MissingWeight(name) if tensor.is_meta else as_numpy(tensor)
         self.first[identity] = name, value
+        return value
+
+    def _train(self, name: str, value: Tracer) -> Tracer:
+        tensor = self.tensors[name]
         if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad:
             self.trained[name] = value
         return value

@@ -50,7 +50,7 @@ class Differentiation(Lowering):
 
     def call(self, call: Call, tensors: list[Tracer]) -> list[Tracer | None]:
         tracked = tuple([id(x) in self.tracked for x in tensors])
-        if self.records_gradients and any(tracked) and any(map(_is_inexact, call.outs)):
+        if any(tracked) and any(map(_is_inexact, call.outs)):
             if (call, tracked) not in self.joints:
                 self.joints[call, tracked] = self._joint_or_parts(call, [x.type for x in tensors], tracked)
             if isinstance(joint := self.joints[call, tracked], torch.fx.GraphModule):
@@ -68,7 +68,7 @@ class Differentiation(Lowering):
 
     @contextlib.contextmanager
     def region(self, operands: Sequence[Any], repeats: bool) -> Iterator[None]:
-        if self.records_gradients and any(id(x) in self.tracked for x in operands):
+        if any(id(x) in self.tracked for x in operands):
             raise Unsupported("gradients do not pass through branches and loops")
         with super().region(operands, repeats):
             yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -86,6 +87,13 @@ def traced(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> tor
         module = make_fx(torch.func.functionalize(module))(*[x.detach() for x in tensors])
     module.graph.eliminate_dead_code()
     return module
+
+
+def with_own_graph(exported: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """A program with the same weights, whose graph may be edited."""
+    twin = copy.copy(exported)
+    twin._graph_module = copy.deepcopy(exported.graph_module)
+    return twin
 
 
 def expression_of(size: Any) -> Any:

@@ -44,7 +44,6 @@ class Lowering:
         self.sizes, self.base_key, self.stamps = sizes, base_key, stamps
         self.missing: dict[str, list[Location | None]] = defaultdict(list)
         self.draws = 0
-        self.records_gradients = True
 
     def run(self, module: torch.fx.GraphModule, operands: Sequence[Any]) -> Any:
         trace, given, known = active(), iter(operands), dict[torch.fx.Node, Any]()

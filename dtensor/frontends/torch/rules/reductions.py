@@ -116,7 +116,8 @@ def _topk(out: Any, x: Tensor, k: int, dim: int, largest: bool, is_sorted: bool)
     if not x.ndim:
         return x, 0
     if largest:
-        return list(nn.top_k(x, k, dim))
+        # A NaN is largest whatever its sign, and 0/0 gives a negative one.
+        return list(nn.top_k(np.where(x != x, lift(np.nan, x.dtype), x) if kind_of(x.dtype) == "f" else x, k, dim))
     return [result[along(dim, slice(k))] for result in _sort(out, x, dim)]
 
 

@@ -77,6 +77,19 @@ def test_jit_differentiates():
     np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        jnp.linalg.inv,
+        jnp.linalg.eigvalsh,
+        lambda x: jax.lax.platform_dependent(x, cpu=lambda x: x + 1, default=lambda x: x + 100),
+    ],
+)
+def test_jit_lowers_for_the_real_platform_where_it_must(function):
+    u = jax.device_put(np.eye(4, dtype=np.float32) + 0.25, NamedSharding(shuffled_mesh(), P("b")))
+    np.testing.assert_allclose(dt.jit(function)(u), function(np.asarray(u)), atol=1e-5)
+
+
 def test_jit_differentiates_twice():
     ours = dt.jit(lambda x: jnp.sin(x).sum(), in_shardings=NamedSharding(shuffled_mesh(), P("b")))
     u = jnp.arange(8.0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -64,12 +65,12 @@ class PartitionedFunction:
 
         flat.__name__ = getattr(self._function, "__name__", "main")
         shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
-        # The CPU lowering of some ops calls LAPACK or unrolls into loops. The TPU one is plain StableHLO.
-        lowered = jax.jit(flat, keep_unused=True).trace(*shapes).lower(lowering_platforms=("tpu",))
-        gives = _per_leaf(self._gives, lowered.out_info, "out_shardings")
+        traced = jax.jit(flat, keep_unused=True).trace(*shapes)
+        results, out_tree = jax.tree.flatten(traced.out_info)
+        gives = _per_leaf(self._gives, traced.out_info, "out_shardings")
         jax_mesh = _one_mesh([*takes, *gives])
-        mesh, graph = Mesh(jax_mesh.shape), read_stablehlo(lowered.as_text(debug_info=True))
-        graph.mesh = mesh
+        graph = _graph_of(traced)
+        graph.mesh = mesh = Mesh(jax_mesh.shape)
         if len(graph.inputs) > len(takes):
             raise DTensorError("the function closes over a value that JAX is tracing", "Pass it as an argument.")
         for x, sharding in zip(_borders(graph), [*takes, *gives], strict=True):
@@ -86,8 +87,24 @@ class PartitionedFunction:
             [NamedSharding(jax_mesh, partition_spec(layout)) for layout in side]
             for side in (program.input_layouts, program.output_layouts)
         )
-        run = _differentiable(_on_mesh(program, jax_mesh, ins, outs), flat, ins, outs, self._options)
-        return _Compiled(program, jax.jit(run, out_shardings=outs), lowered.out_tree)
+        pullback = PartitionedFunction(
+            functools.partial(_pullback, flat), (ins, _inexact(outs, results)), _inexact(ins, shapes), self._options
+        )
+        run = _differentiable(_on_mesh(program, jax_mesh, ins, outs), pullback)
+        return _Compiled(program, jax.jit(run, out_shardings=outs), out_tree)
+
+
+def _graph_of(traced: Any) -> Graph:
+    """The CPU lowering of some ops unrolls into loops. The TPU one is plain StableHLO, so it comes first."""
+
+    def read(platforms: tuple[str] | None) -> Graph:
+        return read_stablehlo(traced.lower(lowering_platforms=platforms).as_text(debug_info=True))
+
+    if "platform_index" not in str(traced.jaxpr):  # or else the function itself asks where it runs
+        with contextlib.suppress(NotImplementedError, ValueError):
+            if not (graph := read(("tpu",))).unknown_ops:
+                return graph
+    return read(None)
 
 
 def _on_mesh(program: Program, mesh: Any, ins: list[Any], outs: list[Any]) -> Callable[..., Any]:
@@ -100,18 +117,15 @@ def _on_mesh(program: Program, mesh: Any, ins: list[Any], outs: list[Any]) -> Ca
     return lambda *arrays: manual(*map(jax.reshard, arrays, ins))
 
 
-def _differentiable(
-    run: Callable[..., Any], function: Callable[..., Any], ins: list[Any], outs: list[Any], options: Mapping[str, Any]
-) -> Any:
-    """`run`, whose backward pass is that of `function`, partitioned in its turn. It recomputes what it needs."""
+def _pullback(function: Callable[..., Any], primals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """It recomputes what it needs."""
+    _, pull = jax.vjp(lambda *xs: _inexact(jax.tree.leaves(function(*xs))), *primals)
+    return _inexact(pull(cotangents))
 
-    def pullback(primals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        _, pull = jax.vjp(lambda *xs: _inexact(jax.tree.leaves(function(*xs))), *primals)
-        return _inexact(pull(cotangents))
 
+def _differentiable(run: Callable[..., Any], pullback: PartitionedFunction) -> Any:
     def backward(primals: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        takes, gives = (ins, _inexact(outs, cotangents)), _inexact(ins, primals)
-        return tuple(PartitionedFunction(pullback, takes, gives, options)(list(primals), _inexact(cotangents)))
+        return tuple(pullback(list(primals), _inexact(cotangents)))
 
     wrapped = jax.custom_vjp(lambda *arrays: run(*arrays))
     wrapped.defvjp(lambda *arrays: (wrapped(*arrays), arrays), backward)
@@ -121,7 +135,7 @@ def _differentiable(
 def _inexact(items: Sequence[Any], arrays: Sequence[Any] | None = None) -> list[Any]:
     """`items`, with None for each whose array has no gradient."""
     pairs = zip(items, items if arrays is None else arrays, strict=True)
-    return [item if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact) else None for item, x in pairs]
+    return [item if jnp.issubdtype(x.dtype, jnp.inexact) else None for item, x in pairs]
 
 
 def _borders(graph: Graph) -> list[Value | Output]:

@@ -126,9 +126,9 @@ def gumbel(key: Tensor, shape: Any = (), dtype: Any = np.float32) -> Tensor:
 @staged
 def categorical(key: Tensor, logits: Tensor, axis: int = -1) -> Tensor:
     """An index along `axis`, drawn with the probabilities softmax(logits)."""
-    logits = lift(logits)
+    logits = floating(logits)
     (dim,) = axes_of(axis, logits.ndim)
-    return np.argmax(gumbel(key, logits.shape, np.result_type(logits, np.float32)) + logits, dim)
+    return np.argmax(gumbel(key, logits.shape, logits.dtype) + logits, dim)
 
 
 def _require_kind(dtype: Any, kinds: str, description: str) -> Any:

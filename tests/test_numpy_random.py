@@ -20,6 +20,7 @@ DRAWS = {
     "normal": lambda lib, key: lib.normal(key, (5, 3)),
     "bernoulli": lambda lib, key: lib.bernoulli(key, 0.3, (5, 3)),
     "randint": lambda lib, key: lib.randint(key, (5, 3), -3, 1000),
+    "narrow categorical": lambda lib, key: lib.categorical(key, LOGITS.astype(ml_dtypes.bfloat16)).astype(np.int32),
     "categorical": lambda lib, key: lib.categorical(key, LOGITS).astype(np.int32),
 }
 

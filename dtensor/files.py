@@ -57,6 +57,20 @@ def _require_small(size: int, what: str) -> None:
         )
 
 
+def refuse_overwrite(output: AnyPath | None, *inputs: AnyPath | None) -> None:
+    for path in inputs:
+        if output and path and os.path.isfile(output) and _is_same_file(path, output):
+            problem = f"the output would overwrite the input {path}"
+            raise DTensorError(problem, "Give another name.", os.fspath(output))
+
+
+def _is_same_file(read: AnyPath, written: AnyPath) -> bool:
+    try:
+        return os.path.samestat(os.fstat(sys.stdin.fileno()) if read == "-" else os.stat(read), os.stat(written))
+    except (OSError, ValueError):
+        return False
+
+
 def write_text(path: AnyPath, text: str) -> None:
     """Gzipped if the name ends in .gz."""
     data = text.encode(errors="backslashreplace")

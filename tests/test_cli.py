@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import dtensor as dt
 from dtensor.cli.commands import commands
 
 MLP = """
@@ -186,3 +187,15 @@ assert dtensor.Hardware.__name__ == "Hardware"
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0 and "search" in done.stdout, done.stderr
+
+
+def test_an_input_file_may_replace_a_bound_variable(dtensor):
+    weight = dt.Variable.of(np.ones(2), name="weight")
+    dt.trace(lambda x: x * weight.read(), np.ones(2)).save("scale.json")
+    np.savez("in.npz", x=np.full(2, 3.0), weight=np.full(2, 10.0))
+    dtensor("run", "scale.json", "--inputs", "in.npz", "--outputs", "out.npz")
+    assert np.load("out.npz")["out0"].tolist() == [30, 30]
+
+
+def test_search_does_not_write_two_outputs_to_one_file(dtensor):
+    assert "different files" in dtensor("search", "mlp.mlir", "--mesh", "x=2", "-o", "f", "--save", "./f", status=2)

@@ -128,6 +128,17 @@ def test_a_checkpoint_restores_under_any_mesh(engine, tmp_path):
             np.testing.assert_array_equal(x.numpy(), arrays[name], strict=True)
 
 
+def test_files_that_changed_or_that_share_a_name_are_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", u=np.arange(3.0))
+    opened = dt.open_array(tmp_path / "a.npz")
+    np.savez(tmp_path / "a.npz", step=7, u=np.arange(3.0))
+    with pytest.raises(dt.DTensorError, match="has changed"):
+        np.asarray(opened)
+    np.savez(tmp_path / "b.npz", u=np.ones(3))
+    with pytest.raises(dt.DTensorError, match="both hold 'u'"):
+        dt.open_arrays(tmp_path)
+
+
 def test_a_checkpoint_is_safetensors_with_each_block_once(tmp_path):
     x = counting((5, 2), "float32")
     dt.save_checkpoint(tmp_path, {"w": dt.shard(x, dt.Layout(["model", None], MESH))})

@@ -34,6 +34,9 @@ def test_an_emitted_program_runs_under_mpiexec(tmp_path):
     assert mpiexec(2, script, "--inputs", "in.npz", "--outputs", "out.npz") == (0, "")
     np.testing.assert_allclose(np.load(tmp_path / "out.npz")["out0"], mlp(*args), atol=1e-5)
 
+    status, output = mpiexec(2, script, "--inputs", "in.npz", "--outputs", "in.npz")
+    assert status == 2 and "would overwrite" in output
+
     status, output = mpiexec(1, script)
     assert status == 2
     assert "Start it with mpiexec -n 2" in output

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -149,6 +150,8 @@ def search(devices: int | None, output: str | None, **options: Any) -> None:
     from dtensor.passes.planning.search import search
 
     source = _source(options, output)
+    if output and options["save"] and os.path.realpath(output) == os.path.realpath(options["save"]):
+        raise click.UsageError("Give -o and --save different files.")
     if devices and source.mesh:
         raise click.UsageError("Give --mesh or --devices, not both.")
     graph = source.graph()

@@ -14,6 +14,7 @@ from dtensor.backends.room import require_room, require_room_for_devices
 from dtensor.files import replacing
 from dtensor.ir.aliases import is_handle
 from dtensor.ir.graph import Graph
+from dtensor.ir.ops import Value
 from dtensor.program import Program
 from dtensor.storage.checkpoint import npy_dtype
 from dtensor.variable import Variable
@@ -23,7 +24,10 @@ _REMEDY = "Write it with np.savez(path, arg0=..., arg1=...), from arrays of numb
 
 
 def read_inputs(path: str, graph: Graph) -> list[Any]:
-    """One argument for each input that is not bound. Its key is its name, or `arg` and its position."""
+    """One argument for each input that is not bound. Its key is its name, or `arg` and its position.
+
+    An array under the name of a bound input is bound in its place.
+    """
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return _arguments(archive, graph)
@@ -40,13 +44,18 @@ def _arguments(archive: Any, graph: Graph) -> list[Any]:
         key = next((key for key in (x.name, f"arg{i}", f"arr_{i}") if key in archive), None)
         if key is None:
             raise DTensorError(f"there is no array for the input {x}; the keys are {archive.files[:8]}", _REMEDY)
-        array = np.asarray(archive[key])
-        # The format has no name for bfloat16 and the narrower types, so NumPy stores them as raw bytes.
-        if array.dtype.kind == "V" and x.dtype.isbuiltin == 2 and array.itemsize == x.dtype.itemsize:
-            array = array.view(x.dtype)
-        array = as_array(array, x)
-        arguments.append(Variable.of(array) if is_handle(x) else array)
+        arguments.append(_argument(np.asarray(archive[key]), x))
+    held = [x for x in graph.inputs if x.name in graph.bound and x.name in archive]
+    graph.bound.update({x.name: _argument(np.asarray(archive[x.name]), x) for x in held})
     return arguments
+
+
+def _argument(array: Array, x: Value) -> Any:
+    # The format has no name for bfloat16 and the narrower types, so NumPy stores them as raw bytes.
+    if array.dtype.kind == "V" and x.dtype.isbuiltin == 2 and array.itemsize == x.dtype.itemsize:
+        array = array.view(x.dtype)
+    array = as_array(array, x)
+    return Variable.of(array) if is_handle(x) else array
 
 
 def write_results(path: str, results: Sequence[Array]) -> None:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from dtensor.files import refuse_overwrite
 from dtensor.frontends.load import load_any
 from dtensor.ir.graph import Graph
 from dtensor.passes.expansion.expand import expand
@@ -108,19 +107,6 @@ class Source:
             return None if self.mesh is None else parse_mesh(self.mesh)
         except DTensorError as error:
             raise error.at("--mesh") from None
-
-
-def refuse_overwrite(output: str | None, *inputs: str | None) -> None:
-    for path in inputs:
-        if output and path and os.path.isfile(output) and _is_same_file(path, output):
-            raise DTensorError(f"the output would overwrite the input {path}", "Give another name.", output)
-
-
-def _is_same_file(read: str, written: str) -> bool:
-    try:
-        return os.path.samestat(os.fstat(sys.stdin.fileno()) if read == "-" else os.stat(read), os.stat(written))
-    except (OSError, ValueError):
-        return False
 
 
 def _move_to(graph: Graph, mesh: Mesh) -> None:

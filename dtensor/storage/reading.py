@@ -31,12 +31,20 @@ class Piece(NamedTuple):
     dtype: DType
     is_fortran: bool = False
     member: str = ""  # in a compressed .npz, which can only be read whole
+    edition: tuple[int, int] = (0, 0)  # of the file, when the offset was read
 
     def mapped(self) -> Array:
+        if _edition(self.path) != self.edition:
+            raise DTensorError(f"{self.path} has changed since it was opened", "Open it again.")
         if self.member:
             with np.load(self.path) as archive:
                 return np.asarray(archive[self.member]).view(self.dtype)
         return np.memmap(self.path, self.dtype, "r", self.offset, self.shape, "F" if self.is_fortran else "C")
+
+
+def _edition(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 @dataclasses.dataclass(repr=False)
@@ -107,19 +115,27 @@ def open_arrays(path: AnyPath) -> dict[str, FileArray]:
         if (path / "manifest.json").is_file():
             return _checkpoint(path)
         if path.is_dir():
-            files = [file for file in sorted(path.iterdir()) if file.suffix in _OPENERS]
-            return {name: array for file in files for name, array in open_arrays(file).items()}
+            return _folder(path)
         path.stat()
         if path.suffix not in _OPENERS:
             raise DTensorError(f"{path} is not a file of arrays", f"Give one of {', '.join(_OPENERS)}, or a folder.")
         return _OPENERS[path.suffix](path)
 
 
+def _folder(path: Path) -> dict[str, FileArray]:
+    arrays: dict[str, FileArray] = {}
+    for file in sorted(path.iterdir()):
+        for name, array in open_arrays(file).items() if file.suffix in _OPENERS else ():
+            if arrays.setdefault(name, array) is not array:
+                raise DTensorError(f"{file} and {arrays[name].pieces[0].path} both hold {name!r}", "Open one of them.")
+    return arrays
+
+
 def _single(piece: Piece) -> FileArray:
-    whole = TensorType(piece.shape, as_dtype(piece.dtype))
-    if not piece.member and not 0 <= piece.offset <= piece.path.stat().st_size - whole.nbytes:
+    whole, edition = TensorType(piece.shape, as_dtype(piece.dtype)), _edition(piece.path)
+    if not piece.member and not 0 <= piece.offset <= edition[0] - whole.nbytes:
         raise ValueError("it is cut short")
-    return FileArray(whole, [piece])
+    return FileArray(whole, [piece._replace(edition=edition)])
 
 
 def _npy_piece(path: Path, file: IO[bytes], offset: int = 0) -> Piece:

@@ -13,6 +13,7 @@ import numpy as np
 from dtensor.backends.arguments import sample_array
 from dtensor.backends.device import Step
 from dtensor.backends.mpi.rank import RankEngine, joined
+from dtensor.files import refuse_overwrite
 from dtensor.sharded import ShardedArray
 from dtensor.storage.checkpoint import save_checkpoint, save_npz
 from dtensor.storage.reading import open_arrays
@@ -27,13 +28,14 @@ def run_script(step: Step, mesh: Mesh, inputs: Border, outputs: Border, device: 
     @click.command(help=f"Run one rank of a program on the mesh {mesh}.")
     @click.option("--inputs", "source", type=Path, help="An .npz or .safetensors file, or a folder. Else seeded.")
     @click.option("--outputs", "target", type=Path, help="An .npz file, or a checkpoint's folder.")
-    @click.option("--seed", default=0)
+    @click.option("--seed", type=click.IntRange(0), default=0)
     def command(source: Path | None, target: Path | None, seed: int) -> None:
         try:
             engine = joined(mesh)
             own = mesh.devices[engine.position(mesh)]
             if not all(engine.exchange(device in (None, own))):
                 raise DTensorError("a rank was given another device's program", "List them in order of device id.")
+            engine.agreed(lambda: refuse_overwrite(target, source))
             arrays = _arguments(inputs, source, seed)
             shards = engine.agreed(lambda: [engine.distribute(x, inputs[name][1]) for name, x in arrays])
             results = zip(outputs.items(), engine.call_or_abort(step, mesh, shards), strict=True)
@@ -53,7 +55,7 @@ def _arguments(inputs: Border, source: Path | None, seed: int) -> Any:
         return
     stored = open_arrays(source)
     for i, (name, (whole, _)) in enumerate(inputs.items()):
-        if (array := stored.get(name) or stored.get(f"arg{i}")) is None:
+        if (array := stored.get(name) or stored.get(f"arg{i}") or stored.get(f"arr_{i}")) is None:
             raise DTensorError(f"{source} has no array for the input {name}", f"Store it as {name!r} or 'arg{i}'.")
         yield name, array.as_input(name, whole)
 

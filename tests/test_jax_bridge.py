@@ -90,6 +90,13 @@ def test_jit_lowers_for_the_real_platform_where_it_must(function):
     np.testing.assert_allclose(dt.jit(function)(u), function(np.asarray(u)), atol=1e-5)
 
 
+def test_jit_differentiates_the_function_as_it_was_traced():
+    rng = np.random.default_rng(0)
+    ours = dt.jit(lambda x: x @ rng.standard_normal(8, np.float32), in_shardings=NamedSharding(shuffled_mesh(), P("b")))
+    value, gradient = jax.value_and_grad(ours)(jnp.ones(8, np.float32))
+    np.testing.assert_allclose(gradient.sum(), value, rtol=1e-5)
+
+
 def test_jit_differentiates_twice():
     ours = dt.jit(lambda x: jnp.sin(x).sum(), in_shardings=NamedSharding(shuffled_mesh(), P("b")))
     u = jnp.arange(8.0)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import NamedSharding
 
 from dtensor.backends.xla.keys import as_bits, as_keys, is_key
@@ -87,9 +88,8 @@ class PartitionedFunction:
             [NamedSharding(jax_mesh, partition_spec(layout)) for layout in side]
             for side in (program.input_layouts, program.output_layouts)
         )
-        pullback = PartitionedFunction(
-            functools.partial(_pullback, flat), (ins, _inexact(outs, results)), _inexact(ins, shapes), self._options
-        )
+        pull = functools.partial(_pullback, jaxpr_as_fun(traced.jaxpr))  # tracing again could give another function
+        pullback = PartitionedFunction(pull, (ins, _inexact(outs, results)), _inexact(ins, shapes), self._options)
         run = _differentiable(_on_mesh(program, jax_mesh, ins, outs), pullback)
         return _Compiled(program, jax.jit(run, out_shardings=outs), out_tree)
 
@@ -119,7 +119,7 @@ def _on_mesh(program: Program, mesh: Any, ins: list[Any], outs: list[Any]) -> Ca
 
 def _pullback(function: Callable[..., Any], primals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
     """It recomputes what it needs."""
-    _, pull = jax.vjp(lambda *xs: _inexact(jax.tree.leaves(function(*xs))), *primals)
+    _, pull = jax.vjp(lambda *xs: _inexact(function(*xs)), *primals)
     return _inexact(pull(cotangents))
 
 

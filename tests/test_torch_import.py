@@ -124,10 +124,38 @@ def written_while_untracked(w):
     return target * w
 
 
-@pytest.mark.parametrize("function", [beside_a_write, after_an_idle_cast, detached_in_place, written_while_untracked])
-def test_gradients_stop_where_autograd_stops_them(function):
+def after_a_metric(w):
+    h, g = w * 2, w.sin()
+    with torch.no_grad():
+        error = nn.functional.mse_loss(h, g)
+    return h * g * error
+
+
+def after_an_idle_cast_in_autocast(w):
+    h = w * 2
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        scale = h.float().sin()
+    return h * scale
+
+
+def with_a_mask_like_it(w):
+    mask = torch.zeros_like(w)
+    with torch.no_grad():
+        mask[:, 0] = 1
+    return mask * w
+
+
+STOPPING = [beside_a_write, after_an_idle_cast, detached_in_place, written_while_untracked]
+STOPPING += [after_a_metric, after_an_idle_cast_in_autocast, with_a_mask_like_it]
+
+
+@pytest.mark.parametrize(("function", "is_saved"), [*((f, False) for f in STOPPING), (after_an_idle_cast, True)])
+def test_gradients_stop_where_autograd_stops_them(function, is_saved, tmp_path):
     model = Function(lambda w: function(w).sum(), X)
     exported = torch.export.export(model, ())
+    if is_saved:
+        torch.export.save(exported, tmp_path / "model.pt2")
+        exported = torch.export.load(tmp_path / "model.pt2")
     before = str(exported)
     assert_close(dt.from_torch(exported, gradients=True).run()[1], gradients_of(model(), model))
     assert str(exported) == before
@@ -144,10 +172,16 @@ def rounded(w):
     return w
 
 
-@pytest.mark.parametrize("write", [clamped, rounded])
+def added_to_a_detached_one(w):
+    total = (w * 3).detach()
+    total += w
+    return total
+
+
+@pytest.mark.parametrize("write", [clamped, rounded, added_to_a_detached_one])
 def test_a_write_that_autograd_does_not_see_is_refused(write):
     exported = torch.export.export(Function(lambda w: write(w * 2).sum(), X), ())
-    with pytest.raises(dt.DTensorError, match="under no_grad or through detach"):
+    with pytest.raises(dt.DTensorError, match="a tensor that needs a gradient"):
         dt.from_torch(exported, gradients=True)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 Operator = Any
@@ -18,6 +19,7 @@ Operator = Any
 _MAKES_NEW_TENSOR = {
     "batch_norm", "conv1d", "conv2d", "conv3d", "conv_transpose2d", "group_norm", "layer_norm", "linear", "matmul",
 }  # fmt: skip
+_MAY_BE_IDLE = {"atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "sum_to_size", "to_dense", "type_as"}
 
 
 def is_operator(target: object) -> bool:
@@ -48,6 +50,18 @@ def may_alias(target: Any) -> bool:
     if not is_operator(target) or any(result.alias_info for result in target._schema.returns):
         return True
     return _is_composite(target) and names_of(target)[1] not in _MAKES_NEW_TENSOR
+
+
+def may_return_operand(target: Any) -> bool:
+    """Whether an op that writes nothing may give back the very tensor that it took."""
+    if not is_operator(target) or is_mutating(target):
+        return False
+    name = names_of(target)[1]
+    return name in _MAY_BE_IDLE or "dropout" in name or any(result.alias_info for result in target._schema.returns)
+
+
+def is_fake(held: object) -> bool:
+    return isinstance(held, FakeTensor)
 
 
 @functools.cache

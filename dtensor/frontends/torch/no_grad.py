@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from dtensor.frontends.torch.internals import is_mutating, is_operator, with_own_graph
+from dtensor.frontends.torch.internals import is_mutating, may_return_operand, with_own_graph
 from layouts import DTensorError
 
 _DETACH, _DETACH_IN_PLACE = torch.ops.aten.detach.default, torch.ops.aten.detach_.default
@@ -58,14 +58,32 @@ def _memory(node: Any) -> object:
     return example.untyped_storage() if isinstance(example, torch.Tensor) else None
 
 
+def _operands(node: Node) -> Sequence[Any]:
+    return list(node.args[_BODY_POSITIONS[_name(node)] + 1 :])
+
+
 def _drop_idle_ops(body: GraphModule) -> None:
     """An op such as `x.float()` may return `x` itself, and export then gives its result to the later users of `x`."""
-    for node in _nodes(body):
-        is_alias = is_operator(node.target) and node.args and _memory(node) is _memory(node.args[0]) is not None
-        if is_alias and not is_mutating(node.target):
-            args, kwargs = map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
-            if node.target(*args, **kwargs) is args[0]:
-                node.replace_all_uses_with(node.args[0])
+    for node in body.graph.nodes:
+        same = _operands_returned(node)
+        if isinstance(same, Node):
+            node.replace_all_uses_with(same)
+        elif same:
+            for item in [item for item in node.users if same[item.args[1]]]:
+                item.replace_all_uses_with(same[item.args[1]])
+
+
+def _operands_returned(node: Node) -> Node | list[Node | None] | None:
+    """For the result, or for each of several, the operand that it is."""
+    if _name(node) in _BODY_POSITIONS:
+        _drop_idle_ops(body := _body(node))
+        given = dict(zip(body.graph.find_nodes(op="placeholder"), _operands(node), strict=True))
+        return list(map(given.get, body.graph.output_node().args[0]))
+    if not may_return_operand(node.target):
+        return None
+    args, kwargs = map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+    results, given = node.target(*args, **kwargs), {id(x.meta["val"]): x for x in node.all_input_nodes}
+    return [given.get(id(x)) for x in results] if isinstance(results, list | tuple) else given.get(id(results))
 
 
 def _detach_operands(body: GraphModule) -> None:
@@ -79,11 +97,20 @@ def _detach_operands(body: GraphModule) -> None:
         part.recompile()
 
 
+def _read_by(node: Node) -> list[Node]:
+    """The operands whose elements matter, and not just their shape or dtype."""
+    name = _name(node).partition(".")[0]
+    if name.endswith("_like") or name.startswith("new_"):
+        return []
+    return list(node.all_input_nodes[: 1 if name.endswith("_as") or name == "to" else None])
+
+
 class _Writes:
     """Refuses a write that autograd does not see to a tensor that it tracks. No pure op changes just the value."""
 
     def __init__(self) -> None:
         self.unseen: set[object] = set()  # the memory that such writes have reached
+        self.detached: set[object] = set()  # functionalisation would detach whatever is written there
 
     def check(self, module: GraphModule, operands: Sequence[Any], records: bool) -> Any:
         """Takes which operands autograd tracks, and gives which results."""
@@ -94,12 +121,12 @@ class _Writes:
             elif node.op == "output":
                 return map_arg(node.args[0], tracked.get)
             elif _name(node) in _BODY_POSITIONS:
-                flags = list(map(tracked.get, node.args[_BODY_POSITIONS[_name(node)] + 1 :]))
+                flags = list(map(tracked.get, _operands(node)))
                 tracked[node] = self.check(_body(node), flags, node.args[0] if _name(node) == _GRAD_MODE else records)
             elif node.target is operator.getitem and not isinstance(tracked[node.args[0]], bool):
                 tracked[node] = tracked[node.args[0]][node.args[1]]
             else:
-                tracked[node] = self._follow(node, [x for x in node.all_input_nodes if tracked[x]], records)
+                tracked[node] = self._follow(node, [x for x in _read_by(node) if tracked[x]], records)
 
     def _follow(self, node: Node, tracked: list[Node], records: bool) -> bool:
         written = node.args[0] if is_mutating(node.target) else None
@@ -109,6 +136,13 @@ class _Writes:
                 f"at {node.name}, a tensor that needs a gradient is changed under no_grad or through detach",
                 "Change parameters outside forward. For an activation, write x + (new - x).detach().",
             )
+        if passes and written is not None and written not in tracked and _memory(written) in self.detached:
+            raise DTensorError(
+                f"{node.name} writes a tensor that needs a gradient into a detached one",
+                "Call .clone() on the detached tensor first.",
+            )
+        if node.target is _DETACH or (not records and getattr(written, "op", "") == "placeholder"):
+            self.detached.add(_memory(node))
         if not passes and _memory(written) is not None:
             self.unseen.add(_memory(written))
         elif passes:

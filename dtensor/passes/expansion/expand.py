@@ -34,14 +34,14 @@ class _Expansion:
         self.shards: dict[Value, Value] = {}  # each value in the layout that it is made in
         self.copies: dict[Value, dict[Layout, tuple[Value, Scope]]] = {}  # and in others
         self.views: dict[tuple[Value, Layout], tuple[Value, Scope]] = {}
-        self.at_hand: dict[tuple[Value, Layout], Value] = {}  # the shards, and the views that every scope can use
+        self.at_hand: dict[tuple[Value, Layout], Value] = {}  # the views that every scope can use
         self.open: dict[Scope, list[Op]] = {}
         self.early: dict[Op, list[Op]] = {}  # an op, then the reductions of its results, to put in its place
         self.seen: dict[object, Sequence[Value]] = {}
         self.dropped: set[Value] = set()
 
     def block(self, scope: Scope) -> Block:
-        plan, shards, at_hand, source = self.plan, self.shards, self.at_hand, scope.block
+        plan, shards, at_hand, source, made = self.plan, self.shards, self.at_hand, scope.block, self.plan.made
         block = Block([Value(plan.made[x].local_type(x.type), None, x.label) for x in source.args])
         self.define(source.args, block.args)
         ops = self.open[scope] = []
@@ -57,12 +57,12 @@ class _Expansion:
             operands: list[Value] = []
             for x in op.operands:
                 layout = strategy.operands[len(operands)]
-                operands.append(at_hand.get((x, layout)) or self.fetch(x, layout, scope, op))
+                shard = shards[x] if made.get(x) is layout else at_hand.get((x, layout))
+                operands.append(shard or self.fetch(x, layout, scope, op))
             template = op.sig.memo.get(strategy) or self.template(op, strategy)
             if template.only:
                 ops.append(local := Op(template.only, operands, op.id, op.location, op.cluster, (), op))
-                x = op.results[0]
-                shards[x] = at_hand[x, strategy.results[0]] = local.results[0]
+                shards[op.results[0]] = local.results[0]
             else:
                 self.define(op.results, self.stamp(template, operands, ops, scope, op, op))
         block.results = [self.fetch(x, plan.wanted[source, i], scope, None) for i, x in enumerate(source.results)]
@@ -74,7 +74,6 @@ class _Expansion:
 
     def define(self, values: Sequence[Value], shards: Sequence[Value]) -> None:
         self.shards.update(zip(values, shards, strict=True))
-        self.at_hand.update(zip(zip(values, map(self.plan.made.__getitem__, values), strict=True), shards, strict=True))
 
     def template(self, op: Op, strategy: Strategy) -> Template:
         try:
@@ -87,8 +86,7 @@ class _Expansion:
         for x in values:
             self.copies.pop(x, None)
         self.dropped |= values
-        for key in self.views:
-            self.at_hand.pop(key, None)
+        self.at_hand.clear()
         self.views.clear()
         self.seen.clear()
 

@@ -227,3 +227,13 @@ def test_a_power_spectrum_that_is_wanted_whole_gathers_only_the_signal():
     program = dt.partition(graph.annotate("signal", dt.Layout(["x"], mesh)).annotate("out0", dt.Layout([None], mesh)))
     program.check(signal)
     assert program.cost.wire_bytes == signal.nbytes // 2
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.parametrize(("mode", "norm"), [("fft", "backward"), ("ifft", "ortho")])
+def test_a_large_transform_across_rows_matches_numpy(mode, norm, reuse):
+    x = np.random.default_rng(0).standard_normal((2, 300, 2, 2048, 2), np.float32).view(np.complex64)[..., 0]
+    given = x.copy()
+    result = kernel.fft(given, mode, (1,), (300,), norm, reuse)
+    np.testing.assert_allclose(result, getattr(np.fft, mode)(x, axis=1, norm=norm), atol=1e-4)
+    assert result is given if reuse else (given == x).all()

@@ -15,6 +15,7 @@ from layouts.types import DType
 MODES = ("fft", "ifft", "rfft", "irfft")
 NORMS = ("backward", "forward", "ortho")
 _COMPLEX: dict[DType, DType] = {np.dtype("float32"): np.dtype("complex64"), np.dtype("float64"): np.dtype("complex128")}
+_COLLIDING_BYTES, _STRIP_BYTES, _LINE_BYTES = 1 << 14, 1 << 21, 64
 _REAL = {wide: real for real, wide in _COMPLEX.items()}
 
 
@@ -61,6 +62,28 @@ def fft(x: Array, mode: str, dims: Shape, lengths: Shape, norm: str, reuse: bool
     result = fft_type(TensorType(x.shape, x.dtype), mode, dims, lengths, norm)
     if not x.size:
         return np.zeros(result.shape, result.dtype)
-    options = {"overwrite_x": True} if reuse and _library() is not np.fft else {}
+    has_scipy = _library() is not np.fft
+    if has_scipy and mode in ("fft", "ifft") and len(dims) == 1 and _has_colliding_rows(x, dims[0]):
+        return _in_strips(x, x if reuse else np.empty_like(x), getattr(_library(), mode), dims[0], norm)
+    options = {"overwrite_x": True} if reuse and has_scipy else {}
     transformed: Array = getattr(_library(), f"{mode}n")(x, lengths, dims, norm, **options)
     return transformed.astype(result.dtype, copy=False)
+
+
+def _has_colliding_rows(x: Array, dim: int) -> bool:
+    """Whether the elements of a line lie a large power of two apart, and so compete for one cache set."""
+    is_large = x.shape[dim] * x.strides[dim] >= 4 * _STRIP_BYTES
+    return x.flags.c_contiguous and x.strides[dim] % _COLLIDING_BYTES == 0 and is_large and 64 <= x.shape[dim] <= 4096
+
+
+def _in_strips(x: Array, result: Array, transform: Any, dim: int, norm: str) -> Array:
+    """A few columns at a time, in a buffer whose rows are staggered by one cache line."""
+    length, columns = x.shape[dim], math.prod(x.shape[dim + 1 :])
+    width = _STRIP_BYTES // (length * x.itemsize)
+    buffer = np.empty((length, width + _LINE_BYTES // x.itemsize), x.dtype)
+    for source, target in zip(x.reshape(-1, length, columns), result.reshape(-1, length, columns), strict=True):
+        for start in range(0, columns, width):
+            strip = buffer[:, : min(width, columns - start)]
+            strip[...] = source[:, start : start + width]
+            target[:, start : start + width] = transform(strip, axis=0, norm=norm, overwrite_x=True)
+    return result

@@ -199,3 +199,10 @@ def test_an_input_file_may_replace_a_bound_variable(dtensor):
 
 def test_search_does_not_write_two_outputs_to_one_file(dtensor):
     assert "different files" in dtensor("search", "mlp.mlir", "--mesh", "x=2", "-o", "f", "--save", "./f", status=2)
+
+
+def test_run_asks_jax_for_the_meshs_devices(dtensor):
+    plain = {name: value for name, value in os.environ.items() if name not in ("JAX_NUM_CPU_DEVICES", "XLA_FLAGS")}
+    command = [sys.executable, "-m", "dtensor", "run", "mlp.mlir", *SHARDED, "--engine", "xla", "--check"]
+    done = subprocess.run(command, capture_output=True, text=True, env=plain)
+    assert "on 8 devices match" in done.stdout, done.stderr

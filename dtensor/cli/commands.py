@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dtensor.program import Program
 
 MAX_PICTURES = 8
+MAX_CPU_DEVICES = 64  # that `run` asks of JAX by itself; each is a thread
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
@@ -278,11 +279,14 @@ def run(
     gc.enable()
     graph = program.graph
     require_room_to_run(program, engine)
+    devices = len({device for mesh in program.plan.clusters for device in mesh.devices})
+    if engine == "xla" and devices <= MAX_CPU_DEVICES and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(devices))
     args = graph.in_tree.unflatten(read_inputs(inputs, graph) if inputs else graph.sample_inputs(seed))
     if check:
         program.check(*args, engine=engine, tolerance=tolerance)
-        devices = counted(len({device for mesh in program.plan.clusters for device in mesh.devices}), "device")
-        click.echo(f"The shards of {counted(len(graph.outputs), 'result')} on {devices} match the unsharded run.")
+        shown = f"{counted(len(graph.outputs), 'result')} on {counted(devices, 'device')}"
+        click.echo(f"The shards of {shown} match the unsharded run.")
     if outputs or not check:
         results = graph.out_tree.flatten(program.run(*args, engine=engine))
         if outputs:

@@ -191,6 +191,16 @@ def test_xla_gathers_again_too():
     assert_close(run_on_xla(text, args, LINE.size), there_and_back(args[0], args[1:]))
 
 
+def test_a_loop_holds_no_transposed_copy_of_its_matrix_on_xla():
+    def power_steps(a, b):
+        return dt.while_loop(lambda v: v.sum() < 1e6, lambda v: a.T @ (a @ v), a.T @ b)
+
+    types = [dt.TensorType((1024, 256)), dt.TensorType((1024,))]
+    text = dt.partition(annotated(power_steps, types, a=["x", None])).emit("stablehlo")
+    compiled = xla_judge.compile_module(text, LINE.size)
+    assert xla_judge.figures(text, compiled)["temp_bytes"] < types[0].nbytes / LINE.size / 8
+
+
 def test_a_limit_that_cannot_be_met_names_the_tensors():
     with pytest.raises(dt.DTensorError, match=r"over the limit of 1,024.*float32\[512,64\] in \[x,_\]"):
         fsdp(memory="1KiB")

@@ -110,17 +110,19 @@ class _Expansion:
             return self.shards[x]
         if made:
             return self.move(x, made, layout, scope, user)
-        copy = self.views.get((x, layout))
-        if copy and copy[1] in self.open:
-            return copy[0]
-        view = x.op
+        view, copy = x.op, self.views.get((x, layout))
         assert view
+        # A product reads through a transpose beside it. One from outside its region would be a second buffer.
+        is_transpose = view.sig.kind == "transpose"
+        is_absorbed = is_transpose and user and user.sig.kind == "dot_general"
+        if copy and (copy[1] is scope if is_absorbed else copy[1] in self.open):
+            return copy[0]
         strategy = view_strategy(view.sig, layout)
         operands = [self.fetch(view.operands[0], strategy.operands[0], scope, user)] if view.operands else []
         template = view.sig.memo.get(strategy) or self.template(view, strategy)
         (shard,) = self.stamp(template, operands, self.open[scope], scope, view, view)
         self.views[x, layout] = (shard, scope)
-        if scope is self.flow.root:
+        if scope is self.flow.root and not is_transpose:
             self.at_hand[x, layout] = shard
         return shard
 

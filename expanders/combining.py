@@ -33,8 +33,8 @@ class Group(NamedTuple):
 class CombiningExpander(FactorExpander):
     """An op whose moving factors are reduced. Like a reduce-scatter, it may leave its results split further."""
 
-    def has_own_strategies(self, sig: Signature) -> bool:
-        return type(self) is not CombiningExpander or bool(self.rule_of(sig).moves)
+    def has_own_strategies(self) -> bool:
+        return type(self) is not CombiningExpander
 
     def strategies(self, sig: Signature, mesh: Mesh, operands: ManyOptions, results: ManyOptions) -> list[Strategy]:
         found = super().strategies(sig, mesh, operands, results)

@@ -12,10 +12,10 @@ from layouts import Array, Shape, TensorType
 
 def _broadcast_type(x: TensorType, shape: Shape, dims: Shape) -> TensorType:
     require_dims(dims, len(shape))
-    fits = len(dims) == x.rank
-    for n, d in zip(x.shape, dims):  # noqa: B905
-        fits &= n in (1, shape[d])
-    require(fits, "each dimension must have size 1 or the size that it is broadcast to")
+    require(
+        len(dims) == x.rank and all(n in (1, shape[d]) for n, d in zip(x.shape, dims, strict=True)),
+        "each dimension must have size 1 or the size that it is broadcast to",
+    )
     return x.with_shape(shape)
 
 

@@ -57,10 +57,12 @@ def cast_exactly(array: Array, dtype: DType, may_round: bool = False) -> Array:
         return array
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)
+        if may_round:
+            return cast
         is_same = (cast == array) | ((cast != cast) & (array != array))
         if array.dtype.kind in "iu":  # `==` rounds an int64 to compare it with a float
             is_same &= cast.real.astype(array.dtype) == array
-        return cast if may_round or is_same.all() else array
+        return cast if is_same.all() else array
 
 
 def require_type(array: Array | Operand, name: str, wanted: TensorType) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from expanders.core.emitter import Operand
 from layouts import DTensorError
 
 
@@ -19,8 +18,6 @@ class Tree(NamedTuple):
 
     @staticmethod
     def of(value: Any) -> Tree:
-        if isinstance(value, Operand):
-            return LEAF
         if isinstance(value, Mapping):
             return Tree("dict", tuple(map(Tree.of, value.values())), tuple(value))
         if isinstance(value, tuple) and hasattr(value, "_fields"):

@@ -134,14 +134,14 @@ class FactorExpander(Expander):
         self, sig: Signature, mesh: Mesh, options: ManyOptions, must_divide: bool, firm: int
     ) -> tuple[Sequence[Strategy], Sequence[Price]]:
         rule = self.rule_of(sig)
-        if self.has_own_strategies(sig) or rule.moves or (self.flops and not must_divide):
+        if self.has_own_strategies() or rule.moves or (self.flops and not must_divide):
             return super().offers(sig, mesh, options, must_divide, firm)
         sizes = self._factor_sizes(sig) if self.flops else {}
         limits = tuple([sizes.get(f) or 1 for f in range(1 + max([f or 0 for f in sizes]))]) if sizes else ()
         return _strategies(rule, mesh, options, limits, firm), ()
 
-    def has_own_strategies(self, sig: Signature) -> bool:
-        """Whether its strategies or their prices may be other than the rule says."""
+    def has_own_strategies(self) -> bool:
+        """Whether its strategies or their prices may be other than the rule says, even with no moving factor."""
         return type(self) is not FactorExpander
 
     def carriers(self, sig: Signature) -> Sequence[tuple[int, ...]]:
@@ -238,12 +238,10 @@ def reduced_factors(rule: Rule) -> frozenset[int]:
 @functools.cache
 def _factor_choices(tensors: tuple[Factors, ...], options: ManyOptions) -> dict[int | None, Choices]:
     choices: dict[int | None, Choices] = {}
-    for factors, option in zip(tensors, options):  # noqa: B905
-        for d, proposed in enumerate(option.dims) if option.bits else ():
-            if proposed and (factor := factors[d]) is not None:
-                known = choices.setdefault(factor, proposed)
-                if known is not proposed:
-                    choices[factor] = known | proposed
+    for factors, option in zip(tensors, options, strict=True):
+        for factor, proposed in zip(factors, option.dims, strict=True):
+            if proposed and factor is not None:
+                choices[factor] = choices[factor] | proposed if factor in choices else proposed
     return choices
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -14,6 +15,9 @@ from layouts import Axes, Layout, TensorType, group_size
 
 Traffic = tuple[tuple[Axes, float], ...]
 """The axes and wire bytes of each collective."""
+
+
+_index_of = operator.attrgetter("index")
 
 
 class Local(Operand):
@@ -62,16 +66,11 @@ class LocalEmitter(Emitter[Local]):
         self._steps: dict[tuple[Signature, tuple[int, ...]], list[Local]] = {}
 
     def add(self, sig: Signature, operands: Sequence[Local]) -> Sequence[Local]:
-        indices: tuple[int, ...] = ()
-        for x in operands:
-            indices += (x.index,)
-        results = self._steps.get(step := (sig, indices))
-        if results is None:
-            results = self._steps[step] = []
-            for local_type in sig.results:
-                results.append(Local(local_type, self._count))
-                self._count += 1
-        return results
+        step = (sig, tuple(map(_index_of, operands)))
+        if step not in self._steps:
+            self._steps[step] = [Local(t, self._count + i) for i, t in enumerate(sig.results)]
+            self._count += len(sig.results)
+        return self._steps[step]
 
     def finish(self, results: Iterable[Local]) -> Template:
         indices = tuple([x.index for x in results])  # first, since a generator may still add steps

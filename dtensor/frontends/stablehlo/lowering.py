@@ -18,7 +18,7 @@ from expanders.core.registry import EXPANDERS
 from expanders.core.signature import require
 from layouts import ANY, DTensorError, Layout, TensorType
 from layouts.layout import Entry
-from layouts.types import DYNAMIC, kind_of
+from layouts.types import kind_of
 
 MALFORMED = (TypeError, ValueError, IndexError, KeyError, AttributeError, OverflowError)
 """What a lowering raises on attributes of the wrong form."""
@@ -32,7 +32,7 @@ def lower(builder: Builder, s: Statement) -> Sequence[Value]:
     """Append the ops for `s`, or `s` itself if it has to wait for `refine`."""
     try:
         for tensor in (*types_of(s.operands), *s.results):
-            if DYNAMIC in tensor.shape and s.kind not in _WITH_REGIONS:
+            if not tensor.is_static and s.kind not in _WITH_REGIONS:
                 s.wait()
         made = _dispatch(builder, s)
     except NotYet:
@@ -62,8 +62,8 @@ def _dispatch(builder: Builder, s: Statement) -> Sequence[Value] | Value:
     if s.name.partition(".")[0] in _DIALECTS:
         if lowering := LOWERINGS.get("reshard" if "out_sharding" in s.attrs else s.kind):
             return lowering(builder, s)
-        if s.kind in EXPANDERS and EXPANDERS[s.kind].is_elementwise:
-            return builder.apply(s.kind, s.operands, {})
+        if (attrs := own_attributes(s)) is not None:
+            return builder.apply(s.kind, s.operands, attrs)
     return keep(builder, s, s.name, custom_calls.has_effects(s))
 
 

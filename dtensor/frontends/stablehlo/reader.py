@@ -78,7 +78,7 @@ class Reader(Tokens):
             for i, (name, value_type) in enumerate(arguments):
                 values = [Value(t) for t in leaves([value_type])]
                 block.args += values
-                if i < len(attrs) and attrs[i]:
+                if i < len(attrs):
                     values = constrain(self.builder, self.meshes, values, attrs[i])
                 self._define(name, _bundled(value_type, iter(values)))
             self.statements(block)

@@ -132,7 +132,8 @@ class _Weights:
         tensor = self.tensors[name]
         identity = _identity(tensor)
         is_read_twice = is_used and identity in self.used
-        self.used.update([identity] * is_used)
+        if is_used:
+            self.used.add(identity)
         if identity not in self.first:
             return self._train(name, self._add_first(name, identity))
         twin, value = self.first[identity]

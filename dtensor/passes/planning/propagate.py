@@ -105,7 +105,7 @@ def _improves(rival: Plan, plan: Plan, profile: Hardware | None) -> bool:
 def partition(graph: Graph, **options: Any) -> Program:
     """`propagate`, with its options, then `expand`."""
     with gc_paused():
-        return expand(propagate(graph, **options))
+        return propagate(graph, **options).program
 
 
 def settle(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from dtensor.ir.graph import Graph
 from dtensor.ir.ops import Value
 from dtensor.passes.planning.costs import CostModel
-from dtensor.passes.planning.flow import TIE, Flow
+from dtensor.passes.planning.flow import Flow, Node
 from dtensor.passes.planning.memory import leanest, require_fit
 from dtensor.passes.planning.propagate import mesh_of, settle
 from dtensor.passes.rewriting.simplify import simplify
@@ -21,7 +21,6 @@ from dtensor.plan import Plan
 from dtensor.program import Program
 from dtensor.sizes import parse_size
 from expanders.core.options import Options, join
-from expanders.core.signature import signature
 from layouts import Axes, Axis, DTensorError, Layout, Mesh, TensorType, group_size
 from layouts.mesh import axes_text, merged
 
@@ -151,17 +150,15 @@ def _tie_updated_state(graph: Graph, flow: Flow) -> None:
     """Make each result that updates an input share that input's layout."""
     ties = [node for node in flow.nodes if node.op is None and len(node.operands) + len(node.results) == 1]
     inputs = {node.results[0]: node for node in ties if node.results and node.results[0].op is None}
-    merged = set()
+    merged: dict[Node, Node | None] = {}
     for output in [node for node in ties if node.slots and node.slots[0][0] is graph.body]:
         (result,) = output.operands
         state = next((inputs.pop(x) for x in _updated_from(result) if x in inputs), None) if result.rank else None
         if state and not (state.sig.attrs["layout"] and output.sig.attrs["layout"]):
-            attrs = state.sig.attrs if state.sig.attrs["layout"] else output.sig.attrs
-            state.sig = signature(TIE, (result.type,), attrs, (result.type,))
-            state.operands, state.slots = output.operands, output.slots
-            state.values = (*state.operands, *state.results)
-            merged.add(output)
-    flow.nodes = [node for node in flow.nodes if node not in merged]
+            layout = state.sig.attrs["layout"] or output.sig.attrs["layout"]
+            merged[state] = flow.new_tie([(result, output.slots[0])], state.results, state.scope, layout)
+            merged[output] = None
+    flow.nodes = list(filter(None, [merged.get(node, node) for node in flow.nodes]))
 
 
 def _updated_from(result: Value) -> Iterator[Value]:

@@ -201,6 +201,4 @@ class Problem:
 
 
 def _scope(ends: list[End]) -> Shape:
-    variables = dict(ends)
-    variables.pop(FIXED, None)
-    return tuple(sorted(variables))
+    return tuple(sorted(dict(ends).keys() - {FIXED}))

@@ -74,7 +74,7 @@ def _has_shapes_to_learn(graph: Graph) -> bool:
 
 def _on_scalars(sig: Signature, types: Types) -> Signature:
     """The elementwise op on `types`, some of which are scalars in place of arrays."""
-    results = sig.results if types[0].rank or any(t.rank for t in types) else None
+    results = sig.results if any(t.rank for t in types) else None
     narrow = sig.memo[types] = signature(sig.expander, types, sig.attrs, results)
     return narrow
 

@@ -18,7 +18,7 @@ from dtensor.limits import MAX_FILE_BYTES
 from layouts import DTensorError
 
 AnyPath = str | os.PathLike[str]
-_CHUNK = 1 << 16
+_CHUNK = 1 << 20
 
 
 def read_text(path: AnyPath) -> str:
@@ -42,12 +42,12 @@ def read_text(path: AnyPath) -> str:
     return data.decode("utf-16" if is_utf16 else "utf-8", errors="replace").removeprefix("\ufeff")
 
 
-def _read_capped(file: IO[bytes] | gzip.GzipFile, what: str) -> bytearray:
-    data = bytearray()
+def _read_capped(file: IO[bytes] | gzip.GzipFile, what: str) -> bytes:
+    chunks, size = [], 0
     while chunk := file.read(_CHUNK):
-        data += chunk
-        _require_small(len(data), what)
-    return data
+        chunks.append(chunk)
+        _require_small(size := size + len(chunk), what)
+    return b"".join(chunks)
 
 
 def _require_small(size: int, what: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -16,20 +17,20 @@ from layouts.types import DType, kind_of
 DimPairs = tuple[Shape, Shape]
 
 
-def free_dims(rank: int, batch: Shape, contract: Shape) -> list[int]:
-    return [d for d in range(rank) if d not in batch and d not in contract]
+@functools.cache
+def free_dims(rank: int, batch: Shape, contract: Shape) -> Shape:
+    return tuple([d for d in range(rank) if d not in batch and d not in contract])
 
 
 def _dot_type(x: TensorType, y: TensorType, batch: DimPairs, contract: DimPairs, dtype: DType, **_: Any) -> TensorType:
     left, right = batch[0] + contract[0], batch[1] + contract[1]
     require_dims(left, x.rank)
     require_dims(right, y.rank)
-    require(
-        len(batch[0]) == len(batch[1]) and [x.shape[d] for d in left] == [y.shape[d] for d in right],
-        "the paired dimensions differ in size",
-    )
+    of_x, of_y = x.shape.__getitem__, y.shape.__getitem__
+    is_paired = len(batch[0]) == len(batch[1]) and [*map(of_x, left)] == [*map(of_y, right)]
+    require(is_paired, "the paired dimensions differ in size")
     rows, columns = free_dims(x.rank, batch[0], contract[0]), free_dims(y.rank, batch[1], contract[1])
-    return TensorType((*(x.shape[d] for d in (*batch[0], *rows)), *(y.shape[d] for d in columns)), dtype)
+    return TensorType((*map(of_x, batch[0] + rows), *map(of_y, columns)), dtype)
 
 
 def accumulator(dtype: DType) -> DType:
@@ -37,7 +38,7 @@ def accumulator(dtype: DType) -> DType:
     return np.dtype(np.float32) if kind_of(dtype) == "f" and dtype.itemsize < 4 else dtype
 
 
-def _as_matrices(x: Array, *groups: Shape | list[int]) -> Array:
+def _as_matrices(x: Array, *groups: Shape) -> Array:
     sizes = [math.prod(x.shape[d] for d in group) for group in groups]
     return x.transpose([d for group in groups for d in group]).reshape(sizes)
 
@@ -57,16 +58,20 @@ def dot_general(x: Array, y: Array, batch: DimPairs, contract: DimPairs, dtype: 
 def _dot_rule(sig: Signature) -> Rule:
     (x, y), (result,) = sig.operands, sig.results
     batch, contract = sig.attrs["batch"], sig.attrs["contract"]
-    operands, next_free = [], len(batch[0])
-    for side, tensor in enumerate(sig.operands):
-        free = free_dims(tensor.rank, batch[side], contract[side])
-        factors = {d: i for i, d in enumerate(batch[side])} | {d: next_free + i for i, d in enumerate(free)}
-        factors |= {d: result.rank + i for i, d in enumerate(contract[side])}
-        operands.append(tuple(factors[d] for d in range(tensor.rank)))
-        next_free += len(free)
     reduction = "max" if kind_of(result.dtype) == "b" else "sum"
-    linear = tuple((reduction, (i,)) for i, tensor in enumerate((x, y)) if tensor.dtype == result.dtype)
-    return Rule(tuple(operands), (tuple(range(result.rank)),), reduction, linear=linear)
+    left = _factors(x.rank, batch[0], contract[0], len(batch[0]), result.rank)
+    right = _factors(y.rank, batch[1], contract[1], x.rank - len(contract[0]), result.rank)
+    linear = tuple([(reduction, (i,)) for i, tensor in enumerate((x, y)) if tensor.dtype == result.dtype])
+    return Rule((left, right), (tuple(range(result.rank)),), reduction, linear=linear)
+
+
+@functools.cache
+def _factors(rank: int, batch: Shape, contract: Shape, first_free: int, first_summed: int) -> Shape:
+    factors = [0] * rank
+    for dims, first in ((batch, 0), (free_dims(rank, batch, contract), first_free), (contract, first_summed)):
+        for factor, d in enumerate(dims, first):
+            factors[d] = factor
+    return tuple(factors)
 
 
 def _dot_flops(sig: Signature) -> float:

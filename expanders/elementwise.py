@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from expanders.core.factors import FactorExpander, Linearity, Rule, linear_in
+from expanders.core.pointwise import Linear, PointwiseExpander
 from expanders.core.registry import register
 from expanders.core.signature import Signature, require
 from expanders.kernels import scalars, special
 from expanders.kernels.scalars import Kernel, bit_width, widen, widened
-from layouts import Shape, TensorType
-from layouts.types import DType, kind_of
+from layouts import DTensorError, Shape, TensorType
+from layouts.types import DTYPES, DType, kind_of
 
 Infer = Callable[..., TensorType]
-Linear = Callable[[Signature], Linearity]
 _KIND_NAMES = {"b": "bool", "i": "signed integer", "u": "unsigned integer", "f": "float", "c": "complex"}
+_USE_A_COMPARISON = f"Use {', '.join(scalars.COMPARISONS)}."
 _ANY, _NUMBER, _INEXACT, _INTEGER, _BITS = "biufc", "iufc", "fc", "iu", "biu"
 
 
@@ -38,11 +38,12 @@ def _takes(count: int, kinds: str, result: Callable[[DType], DType] | None = Non
     """The shape rule for `count` operands of one dtype, whose kind is among `kinds`."""
     wrong_count = f"it takes {count} operand{'s' * (count > 1)}"
     wrong_kind = f"it takes {' or '.join(_KIND_NAMES[kind] for kind in kinds)} elements"
+    dtypes = {dtype for dtype in DTYPES.values() if kind_of(dtype) in kinds}
 
     def infer(*operands: TensorType) -> TensorType:
-        require(len(operands) == count, wrong_count)
-        common = _same_type(*operands)
-        require(kind_of(common.dtype) in kinds, wrong_kind, "Convert the operands first.")
+        if len(operands) != count or (common := _same_type(*operands)).dtype not in dtypes:
+            require(len(operands) == count, wrong_count)
+            raise DTensorError(wrong_kind, "Convert the operands first.")
         return common.with_dtype(result(common.dtype)) if result else common
 
     return infer
@@ -61,17 +62,9 @@ def _bool_dtype(dtype: DType) -> DType:
     return np.dtype(bool)
 
 
-@functools.cache
-def _rule(ranks: tuple[int, ...], linear: Linearity) -> Rule:
-    return Rule(tuple(tuple(range(rank)) for rank in ranks), (tuple(range(max(ranks))),), linear=linear)
-
-
 def define(kind: str, kernel: Kernel, infer: Infer = _same_type, linear: Linear | None = None) -> None:
-    def rule(sig: Signature) -> Rule:
-        return _rule(tuple([x.rank for x in sig.operands]), linear(sig) if linear else ())
-
     doc = f"Any layout{', and a partial value may stay partial' if linear else ''}. Sends nothing."
-    register(FactorExpander(kind, infer, kernel, rule=rule, is_elementwise=True, doc=doc))
+    register(PointwiseExpander(kind, infer, kernel, linear=linear, doc=doc))
 
 
 def _passes(reduction: str, *sets: tuple[int, ...], kinds: str = _NUMBER) -> Linear:
@@ -96,8 +89,8 @@ def _convert_linearity(sig: Signature) -> Linearity:
 
 
 def _compare_type(x: TensorType, y: TensorType, direction: str, total_order: bool) -> TensorType:
-    require(direction in scalars.COMPARISONS, "the direction is unknown", f"Use {', '.join(scalars.COMPARISONS)}.")
-    return _same_type(x, y).with_dtype(bool)
+    require(direction in scalars.COMPARISONS, "the direction is unknown", _USE_A_COMPARISON)
+    return _same_type(x, y).with_dtype(DTYPES["bool"])
 
 
 def _select_type(pick: TensorType, x: TensorType, y: TensorType) -> TensorType:

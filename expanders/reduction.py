@@ -23,7 +23,7 @@ from layouts.types import DType, kind_of
 
 def _without(x: TensorType, dims: Shape) -> TensorType:
     require_dims(dims, x.rank)
-    return x.with_shape(n for d, n in enumerate(x.shape) if d not in dims)
+    return x.with_shape([n for d, n in enumerate(x.shape) if d not in dims])
 
 
 def require_reducer(body: Body, dtypes: Sequence[DType]) -> None:
@@ -36,15 +36,15 @@ def require_reducer(body: Body, dtypes: Sequence[DType]) -> None:
 def _reduce_type(*operands: TensorType, dims: Shape, body: Body) -> list[TensorType]:
     xs, inits = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     require(len({x.shape for x in xs}) == 1, "the operands differ in shape")
-    require(inits == tuple(x.with_shape(()) for x in xs), "each operand needs a scalar initial value of its dtype")
+    require([*inits] == [x.with_shape(()) for x in xs], "each operand needs a scalar initial value of its dtype")
     require_reducer(body, [x.dtype for x in xs])
     return [_without(x, dims) for x in xs]
 
 
 def _reduce_rule(sig: Signature) -> Rule:
     shape, dims, count = sig.operands[0].shape, sig.attrs["dims"], len(sig.results)
-    factors = tuple(None if d in dims and not n else d for d, n in enumerate(shape))
-    operands, results = (factors,) * count + ((),) * count, (tuple(d for d in range(len(shape)) if d not in dims),)
+    factors = tuple([None if d in dims and not n else d for d, n in enumerate(shape)])
+    operands, results = (factors,) * count + ((),) * count, (tuple([d for d in range(len(shape)) if d not in dims]),)
     if reduction := sig.attrs["body"].reduction:
         return Rule(operands, results, reduction, addends=(1,), linear=((reduction, (0,)),))
     return Rule(operands, results * count, moves=frozenset(dims))

@@ -9,13 +9,14 @@ from expanders.core.registry import register
 from expanders.core.signature import Signature, require, require_dims
 from layouts import Array, Shape, TensorType
 
+_MISFIT = "each dimension must have size 1 or the size that it is broadcast to"
+
 
 def _broadcast_type(x: TensorType, shape: Shape, dims: Shape) -> TensorType:
     require_dims(dims, len(shape))
-    require(
-        len(dims) == x.rank and all(n in (1, shape[d]) for n, d in zip(x.shape, dims, strict=True)),
-        "each dimension must have size 1 or the size that it is broadcast to",
-    )
+    require(len(dims) == x.rank, _MISFIT)
+    for i, size in enumerate(x.shape):
+        require(size in (1, shape[dims[i]]), _MISFIT)
     return x.with_shape(shape)
 
 
@@ -26,14 +27,14 @@ def broadcast_in_dim(x: Array, shape: Shape, dims: Shape) -> Array:
 
 
 def _broadcast_rule(sig: Signature) -> Rule:
-    shape, sizes = sig.attrs["shape"], zip(sig.operands[0].shape, sig.attrs["dims"], strict=True)
-    operand = tuple(d if n == shape[d] else None for n, d in sizes)
+    shape, before = sig.attrs["shape"], sig.operands[0].shape
+    operand = tuple([d if before[i] == shape[d] else None for i, d in enumerate(sig.attrs["dims"])])
     return Rule((operand,), (tuple(range(len(shape))),), linear=linear_in(0))
 
 
 def _transpose_type(x: TensorType, perm: Shape) -> TensorType:
     require(sorted(perm) == list(range(x.rank)), "perm must name each dimension once")
-    return x.with_shape(x.shape[d] for d in perm)
+    return x.with_shape(map(x.shape.__getitem__, perm))
 
 
 def transpose(x: Array, perm: Shape) -> Array:

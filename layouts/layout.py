@@ -155,7 +155,7 @@ class Layout:
     def local_type(self, whole: TensorType) -> TensorType:
         local = self._locals.get(whole) if self.bits else whole
         if local is None:
-            local = self._locals[whole] = type(whole)(self.local_shape(whole.shape), whole.dtype)
+            local = self._locals[whole] = whole.of(self.local_shape(whole.shape), whole.dtype)
         return local
 
     def divides(self, shape: Sequence[int]) -> bool:

@@ -80,12 +80,19 @@ class TensorType:
             raise DTensorError(f"{shape!r} is not a shape", "Give a sequence of whole numbers.") from None
         if sizes and min(sizes) < DYNAMIC:
             raise DTensorError(f"the shape {sizes} has a negative size", "Sizes start at 0.")
-        self = object.__new__(cls)
-        self.shape, self.rank, self.size = sizes, len(sizes), math.prod(sizes)
-        self.dtype = dtype if isinstance(dtype, np.dtype) and dtype in _KINDS else as_dtype(dtype)
-        self.nbytes, self.is_static = self.size * self.dtype.itemsize, DYNAMIC not in sizes
-        known: Self = cls._interned.setdefault((cls, sizes, self.dtype), self)
-        return known
+        return cls.of(sizes, dtype if isinstance(dtype, np.dtype) and dtype in _KINDS else as_dtype(dtype))
+
+    @classmethod
+    def of(cls, shape: Shape, dtype: DType) -> Self:
+        """The unchecked constructor: the sizes are Python's integers, and `dtype` is one of DTYPES."""
+        self: Self | None = cls._interned.get(key := (cls, shape, dtype))
+        if self is None:
+            self = object.__new__(cls)
+            self.shape, self.rank, self.dtype = shape, len(shape), dtype
+            self.size = size = math.prod(shape)
+            self.nbytes, self.is_static = size * dtype.itemsize, DYNAMIC not in shape
+            self = cls._interned.setdefault(key, self)
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.shape, self.dtype)

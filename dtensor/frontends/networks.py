@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Function, Op, Value
+from dtensor.ir.ops import Block, Function, Op, Value, new_op
 from dtensor.ir.trees import Tree
 from dtensor.plan import Plan
 from expanders.control import RegionOp
@@ -173,7 +173,7 @@ def _op(data: dict[str, Any], operands: list[Value], regions: tuple[Block, ...],
     types = tuple(x.type for x in operands)
     is_inferred = not isinstance(lookup(data["kind"]), RegionOp) and all(t.is_static for t in types)
     sig = signature(data["kind"], types, attrs, None if is_inferred else _types(data))
-    return Op(sig, operands, number, data.get("location"), data.get("cluster"), regions)
+    return new_op(sig, operands, number, data.get("location"), data.get("cluster"), regions)
 
 
 def _hashable(value: Any) -> Any:

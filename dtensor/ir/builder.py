@@ -8,7 +8,7 @@ from typing import Any
 
 from dtensor.ir.devices import cluster_on, nested
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Cluster, Function, Location, Op, Value
+from dtensor.ir.ops import Block, Cluster, Function, Location, Value, new_op
 from dtensor.ir.trees import Tree
 from dtensor.limits import MAX_NESTING
 from expanders.core.emitter import Emitter, types_of
@@ -51,7 +51,7 @@ class Builder(Emitter[Value]):
         return value
 
     def add(self, sig: Signature, operands: Sequence[Value], regions: tuple[Block, ...] = ()) -> Sequence[Value]:
-        op = Op(sig, operands, self.next_id, self.location, self.cluster, regions)
+        op = new_op(sig, operands, self.next_id, self.location, self.cluster, regions)
         self.next_id += 1
         self.block.ops.append(op)
         return op.results

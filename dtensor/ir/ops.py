@@ -59,34 +59,18 @@ class Value(Operand):
 
 
 class Op:
-    """One op. `id` is unique in a graph and survives simplification; in a program it is the origin's."""
+    """See `new_op`. `id` is unique in a graph and survives simplification; in a program it is the origin's."""
 
     __slots__ = ("cluster", "id", "location", "operands", "origin", "regions", "results", "sig")
 
-    def __init__(
-        self,
-        sig: Signature,
-        operands: Sequence[Value],
-        id: int,
-        location: Location | None = None,
-        cluster: Cluster | None = None,
-        regions: tuple[Block, ...] = (),
-        origin: Op | Move | None = None,
-    ) -> None:
-        self.sig = sig
-        self.operands = operands
-        self.id = id
-        self.location = location
-        self.cluster = cluster  # None for the graph's own mesh
-        self.regions = regions
-        self.origin = origin  # in a program: the graph's op, or the move, that this is a step of
-        types = sig.results
-        if len(types) == 1:  # as nearly all have, so the constructor is spelled out
-            x = _new(Value)
-            x.type, x.op, x.label = types[0], self, ""
-            self.results: tuple[Value, ...] = (x,)
-        else:
-            self.results = tuple([Value(t, self) for t in types])
+    sig: Signature
+    operands: Sequence[Value]
+    results: tuple[Value, ...]
+    id: int
+    location: Location | None
+    cluster: Cluster | None  # None for the graph's own mesh
+    regions: tuple[Block, ...]
+    origin: Op | Move | None  # in a program: the graph's op, or the move, that this is a step of
 
     @property
     def kind(self) -> str:
@@ -107,6 +91,30 @@ class Op:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def new_op(
+    sig: Signature,
+    operands: Sequence[Value],
+    id: int,
+    location: Location | None = None,
+    cluster: Cluster | None = None,
+    regions: tuple[Block, ...] = (),
+    origin: Op | Move | None = None,
+) -> Op:
+    """An op with fresh results. This is a function because a class with an `__init__` is a third slower to call."""
+    op = Op()
+    op.sig, op.operands, op.id = sig, operands, id
+    op.location, op.cluster = location, cluster
+    op.regions, op.origin = regions, origin
+    types = sig.results
+    if len(types) == 1:
+        x = _new(Value)
+        x.type, x.op, x.label = types[0], op, ""
+        op.results = (x,)
+    else:
+        op.results = tuple(map(Value, types, [op] * len(types)))
+    return op
 
 
 class Move(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from dtensor.ir.aliases import is_handle
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Op, Value
+from dtensor.ir.ops import Block, Op, Value, new_op
 from dtensor.ir.trees import Tree
 from dtensor.passes.planning.flow import Node
 from dtensor.report.origins import Origins, annotation_of, output_index
@@ -54,7 +54,7 @@ class Excerpt:
             return len(results) - 1
 
         def copy(op: Op) -> Op:
-            body.ops.append(twin := Op(op.sig, [fetch(x) for x in op.operands], op.id, op.location))
+            body.ops.append(twin := new_op(op.sig, [fetch(x) for x in op.operands], op.id, op.location))
             for old, new in zip(op.results, twin.results, strict=True):
                 new.label, copies[old] = old.label, new
             return twin
@@ -81,7 +81,7 @@ class Excerpt:
                     if twin.kind == "relayout":
                         twin.sig = pinned
                     else:
-                        body.ops.append(Op(pinned, [x], twin.id))
+                        body.ops.append(new_op(pinned, [x], twin.id))
                         copies[node.results[0]] = body.ops[-1].results[0]
                         copies[node.results[0]].label = x.name
                     became[node] = copies[node.results[0]]

@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 
 from expanders.core.expander import Expander, ManyOptions, Price, Strategy
 from expanders.core.options import NO_CHOICES, Choices, Options, assignments, proposed_bits, uncontested_axes
-from expanders.core.signature import Signature, signature
+from expanders.core.signature import Signature
 from expanders.core.template import Local, LocalEmitter, Template
 from layouts import Axes, Layout, Mesh, Shape, group_size
 from layouts.layout import local_types
@@ -40,6 +40,7 @@ class Rule(NamedTuple):
     moves: frozenset[int] = frozenset()  # factors that need the op's own `expand_moves` when they are sharded
 
 
+@functools.cache
 def linear_in(*operands: int) -> Linearity:
     """For an op that only copies the elements of `operands`: any pending reduction passes through."""
     return tuple((reduction, operands) for reduction in ("sum", "max", "min"))
@@ -213,7 +214,7 @@ class FactorExpander(Expander):
         if self.localize:
             attrs = {**attrs, **self.localize(sig, strategy)}
         is_whole = operands == sig.operands and results == sig.results and attrs == sig.attrs
-        return sig if is_whole else signature(self, operands, attrs, results)
+        return sig if is_whole else Signature(self, attrs, operands, results)  # not interned: a template keeps it
 
     def mask_reduced(
         self, emit: LocalEmitter, sig: Signature, strategy: Strategy, operands: Sequence[Local]
@@ -238,10 +239,13 @@ def reduced_factors(rule: Rule) -> frozenset[int]:
 @functools.cache
 def _factor_choices(tensors: tuple[Factors, ...], options: ManyOptions) -> dict[int | None, Choices]:
     choices: dict[int | None, Choices] = {}
-    for factors, option in zip(tensors, options, strict=True):
-        for factor, proposed in zip(factors, option.dims, strict=True):
-            if proposed and factor is not None:
-                choices[factor] = choices[factor] | proposed if factor in choices else proposed
+    for i, option in enumerate(options):
+        if option.bits:
+            for dim, proposed in enumerate(option.dims):
+                if proposed and (factor := tensors[i][dim]) is not None:
+                    known = choices.setdefault(factor, proposed)
+                    if known is not proposed:
+                        choices[factor] = known | proposed
     return choices
 
 

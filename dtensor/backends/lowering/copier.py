@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dtensor.ir.builder import Builder
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Op, Value
+from dtensor.ir.ops import Block, Op, Value, new_op
 from dtensor.ir.trees import Tree
 from dtensor.passes.rewriting.dead_code import remove_dead_code
 from dtensor.program import Program
@@ -44,7 +44,7 @@ class Copier(Builder, abc.ABC):
     def add(self, sig: Signature, operands: Sequence[Value], regions: tuple[Block, ...] = ()) -> Sequence[Value]:
         at = self.current
         op_id, location, origin = (at.id, at.location, at.origin) if at else (0, None, None)
-        op = Op(sig, operands, op_id, location, self.cluster, regions, origin)
+        op = new_op(sig, operands, op_id, location, self.cluster, regions, origin)
         self.block.ops.append(op)
         return op.results
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import re
 
-import ml_dtypes
 import numpy as np
 
 from dtensor.limits import MAX_RANK
 from expanders.core.signature import require
+from expanders.kernels.scalars import bit_width
 from layouts import Array, DTensorError, TensorType
 from layouts.errors import did_you_mean
 from layouts.shards import ceil_div
@@ -31,8 +31,10 @@ TOKEN = TensorType((0,), bool)
 """Stands for !stablehlo.token, which holds no data; the order of a block already orders its effects."""
 
 _TENSOR = re.compile(r"tensor<((?:(?:[0-9]{1,18}|\?)x)*+)([^,]*?)(?:,.*)?>")
+_DYNAMIC_TEXT = str(DYNAMIC)
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
 _PLAIN_FLOATS = {DTYPES["float32"], DTYPES["float64"]}
+_MODEST_FLOAT = re.compile(r"dense<-?[0-9]\.[0-9]++(?:[eE](?:-[0-9]++|\+[0-2][0-9]))?>").fullmatch  # cannot overflow
 _SEPARATORS = str.maketrans("[](),", "     ")
 
 
@@ -43,10 +45,10 @@ def tensor_type(text: str) -> TensorType:
         require("!quant" not in text, f"{text} is a quantised type", "Export the model with float or integer types.")
         require("*" not in text, f"{text} has no rank", "Give every tensor a rank; sizes may be `?`.")
         raise DTensorError(f"{text[:80]} is not a tensor type", did_you_mean(match[2] if match else "", _ELEMENTS))
-    shape = tuple(map(int, match[1].replace("?", str(DYNAMIC)).split("x")[:-1]))
+    shape = tuple(map(int, match[1].replace("?", _DYNAMIC_TEXT).split("x")[:-1]))
     if len(shape) > MAX_RANK:
         raise DTensorError(f"a tensor has over {MAX_RANK} dimensions", "Merge some of them.")
-    return TensorType(shape, _ELEMENTS[match[2]])
+    return TensorType.of(shape, _ELEMENTS[match[2]])
 
 
 def unquote(token: str) -> str:
@@ -64,6 +66,8 @@ def unquote(token: str) -> str:
 
 def dense_array(token: str, tensor: TensorType) -> Array:
     """The elements of `dense<...>`: an array of the tensor's shape, or a scalar if one value fills it."""
+    if tensor.dtype in _PLAIN_FLOATS and tensor.is_static and _MODEST_FLOAT(token):
+        return np.array(float(token[6:-1]), tensor.dtype)
     require(
         token.startswith("dense<") and token != "dense<...>",
         "the values of this constant were left out when the module was printed",
@@ -100,12 +104,10 @@ def _from_words(content: str, dtype: DType) -> Array:
     if kind in "iu":
         numbers = [int(word, 16 if "x" in word else 10) for word in words]
         # A signless type takes both the signed and the unsigned spelling of its bits.
-        span = 1 << ml_dtypes.iinfo(dtype).bits
+        span = 1 << bit_width(dtype)
         if numbers and not -span // 2 <= min(numbers) <= max(numbers) < span:
             raise OverflowError
         return np.array([n % (1 << 64) for n in numbers], np.uint64).astype(dtype)
-    if dtype in _PLAIN_FLOATS and len(words) == 1 and "x" not in content and abs(number := float(words[0])) < 1e38:
-        return np.array([number], dtype)  # the commonest constant, which cannot overflow
     real = np.finfo(dtype).dtype if kind == "c" else dtype
     with np.errstate(over="ignore"):
         values = np.array([0.0 if "x" in word else float(word) for word in words]).astype(real)

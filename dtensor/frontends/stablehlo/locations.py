@@ -17,7 +17,8 @@ class Locations(dict[str, Location | None]):
     """Maps the text of a location to its innermost frame outside any installed package, or to None."""
 
     def __init__(self, text: str) -> None:
-        self._aliases = dict(_ALIAS.findall(f"\n{text}")) if "loc(" in text else {}
+        self.are_present = "loc(" in text
+        self._aliases = dict(_ALIAS.findall(f"\n{text}")) if self.are_present else {}
         self._parts: dict[str, list[tuple[str, str, str]]] = {}
 
     def __missing__(self, text: str) -> Location | None:

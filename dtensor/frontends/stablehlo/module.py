@@ -244,5 +244,7 @@ def _check_inlining(functions: dict[str, Function]) -> None:
 
 def _grouped(values: Sequence[Value], types: list[Type]) -> list[Sequence[Value]]:
     """`values` cut into the leaves of each type."""
+    if tuple not in map(type, types):
+        return list(zip(values))
     remaining = iter(values)
     return [[next(remaining) for _ in leaves([t])] for t in types]

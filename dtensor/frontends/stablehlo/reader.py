@@ -76,7 +76,7 @@ class Reader(Tokens):
         outer_names = len(self.values)
         with self.builder.inside(Block()) as block:
             for i, (name, value_type) in enumerate(arguments):
-                values = [Value(t) for t in leaves([value_type])]
+                values = [Value(value_type)] if type(value_type) is TensorType else [*map(Value, leaves([value_type]))]
                 block.args += values
                 if i < len(attrs):
                     values = constrain(self.builder, self.meshes, values, attrs[i])
@@ -139,19 +139,6 @@ class Reader(Tokens):
             raise DTensorError(error.problem, error.remedy, f"{self.file_name}:{number}") from None
         self._note_ops(count, number)
         return Parsed(items, results, place)
-
-    def spelling(self, text: str) -> Statement:
-        """The name, attributes and words in a pretty form that has been cut down to them."""
-        outer = self.lines, self.line, self.depth
-        self.lines, self.line = [f"{text} :"], 0  # so that an open bracket cannot run on through the module
-        try:
-            s = self._named(self.take())
-            self._up_to_colon(s)
-            require(not self.pending, "the form does not end at its colon")
-            return s
-        finally:
-            self.lines, self.line, self.depth = outer
-            self.pending.clear()
 
     def location_of(self, place: str, number: int) -> Location | None:
         """Ops of JAX's own helper functions have no frame; left without a location, they take their caller's."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from dtensor.frontends.stored import records
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Cluster, Function, Location, Op, Value
+from dtensor.ir.ops import Block, Cluster, Function, Location, Value, new_op
 from dtensor.ir.trees import Tree
 from dtensor.limits import MAX_NESTING, MAX_RANK
 from dtensor.variable import Variable
@@ -128,7 +128,7 @@ class Decoder:
         require(depth <= MAX_NESTING, f"regions nest over {MAX_NESTING} deep", "Flatten the program.")
         block = Block(self._define(number, Value(tensor_type(text))) for number, text in record.args)
         for x in record.ops:
-            op = Op(
+            op = new_op(
                 row(self.signatures, x.signature, "signature"),
                 [self.value(number) for number in x.operands],
                 x.id,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from dtensor.ir.ops import Op, Value, inputs_of, results_of
+from dtensor.ir.ops import Op, Value, inputs_of, new_op, results_of
 from expanders.core.emitter import Emitter
 from expanders.core.signature import Signature
 
@@ -23,7 +23,7 @@ class _Bucket(Emitter[Value]):
 
     def add(self, sig: Signature, operands: Sequence[Value]) -> Sequence[Value]:
         first = self.members[0]
-        self.emitted.append(Op(sig, operands, first.id, first.location, first.cluster, (), first.origin))
+        self.emitted.append(new_op(sig, operands, first.id, first.location, first.cluster, (), first.origin))
         return self.emitted[-1].results
 
     def send(self) -> None:

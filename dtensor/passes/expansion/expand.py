@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dtensor.ir.ops import Block, Move, Op, Value
+from dtensor.ir.ops import Block, Move, Op, Value, new_op
 from dtensor.passes.expansion.buckets import bucket_all_reduces
 from dtensor.passes.planning.flow import Scope, only_slices
 from dtensor.passes.speed import gc_paused
@@ -61,7 +61,7 @@ class _Expansion:
                 operands.append(shard or self.fetch(x, layout, scope, op))
             template = op.sig.memo.get(strategy) or self.template(op, strategy)
             if template.only:
-                ops.append(local := Op(template.only, operands, op.id, op.location, op.cluster, (), op))
+                ops.append(local := new_op(template.only, operands, op.id, op.location, op.cluster, (), op))
                 shards[op.results[0]] = local.results[0]
             else:
                 self.define(op.results, self.stamp(template, operands, ops, scope, op, op))
@@ -98,7 +98,7 @@ class _Expansion:
             regions = tuple(self.block(self.flow.scopes[region]) for region in op.regions)
             types = tuple(self.plan.made[x].local_type(x.type) for x in op.results)
             sig = signature(op.sig.expander, tuple(x.type for x in operands), op.attrs, types)
-            local = Op(sig, operands, op.id, op.location, op.cluster, regions, op)
+            local = new_op(sig, operands, op.id, op.location, op.cluster, regions, op)
             self.open[scope].append(local)
             results = local.results
         self.define(op.results, results)
@@ -168,7 +168,7 @@ class _Expansion:
         if self.flow.meshes and isinstance(origin, Move):  # a move runs where its value is, whoever asks for it
             cluster = self.plan.clusters[origin.target.mesh]
         if template.only:
-            ops.append(op := Op(template.only, values, op_id, location, cluster, (), origin))
+            ops.append(op := new_op(template.only, values, op_id, location, cluster, (), origin))
             return op.results
         is_shared = scope and len(template.steps) > 1
         for sig, indices in template.steps:
@@ -176,7 +176,7 @@ class _Expansion:
             key = (sig, scope, cluster, *operands) if is_shared and not sig.expander.has_effects else None
             made = key and self.seen.get(key)
             if not made:
-                op = Op(sig, operands, op_id, location, cluster, (), origin)
+                op = new_op(sig, operands, op_id, location, cluster, (), origin)
                 ops.append(op)
                 made = op.results
                 if key:

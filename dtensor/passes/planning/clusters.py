@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dtensor.ir.aliases import is_handle
 from dtensor.ir.devices import device_mesh
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Cluster, Op, Value
+from dtensor.ir.ops import Block, Cluster, Op, Value, new_op
 from dtensor.passes.planning.flow import Flow, Node, Scope
 from dtensor.passes.rewriting.dead_code import remove_dead_code
 from expanders.core.signature import Signature, signature
@@ -149,7 +149,7 @@ class _Crossings:
         return self.copies[x, mesh, scope]
 
     def add(self, sig: Signature, operands: list[Value], mesh: Mesh, anchor: Op | Block, site: Op | None) -> Value:
-        op = Op(sig, operands, self.graph.next_id, site.location if site else None, self.cluster(mesh))
+        op = new_op(sig, operands, self.graph.next_id, site.location if site else None, self.cluster(mesh))
         self.graph.next_id += 1
         self.added.setdefault(anchor, []).append(op)
         self.meshes[op.results[0]] = mesh

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from dtensor.ir.builder import Builder
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Op, Value, inputs_of
+from dtensor.ir.ops import Block, Op, Value, inputs_of, new_op
 from dtensor.passes.planning.columns import Candidates
 from dtensor.passes.rewriting.simplify import simplify
 from dtensor.plan import Plan
@@ -321,7 +321,7 @@ class _Splitter(Builder):
         copy.results = block.results
         for op in block.ops:
             if op.regions:
-                twin = Op(op.sig, op.operands, op.id, op.location, op.cluster, tuple(map(self.edited, op.regions)))
+                twin = new_op(op.sig, op.operands, op.id, op.location, op.cluster, tuple(map(self.edited, op.regions)))
                 twin.results = op.results
                 copy.ops.append(twin)
             else:

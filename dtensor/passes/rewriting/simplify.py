@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dtensor.ir.builder import Builder
 from dtensor.ir.devices import nested
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Cluster, Op, Value
+from dtensor.ir.ops import Block, Cluster, Op, Value, new_op
 from dtensor.ir.verifier import compatible
 from dtensor.limits import MAX_OPS
 from dtensor.passes.rewriting.dead_code import remove_dead_code
@@ -236,7 +236,7 @@ class _Rewriter(Builder):
         if keep_id is None:
             keep_id = self.next_id
             self.next_id += 1
-        op = Op(sig, operands, keep_id, self.location, self.cluster)
+        op = new_op(sig, operands, keep_id, self.location, self.cluster)
         self.block.ops.append(op)
         if kind == "constant":
             self.constants.add(op.results[0])

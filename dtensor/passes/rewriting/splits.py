@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dtensor.ir.ops import Block, Op, Value
+from dtensor.ir.ops import Block, Op, Value, new_op
 from dtensor.passes.rewriting.ranges import KINDS, Ranges, ranges_of_op, splice_of
 
 SMALL_PART = 8
@@ -71,7 +71,7 @@ def _merged(siblings: Siblings) -> list[Op]:
     """The constants that the splice needs, then the splice, which takes over the siblings' values."""
     first = next(iter(siblings))
     sig, operands = splice_of(list(siblings.values()))
-    splice = Op(sig, operands, first.id, first.location, first.cluster)
+    splice = new_op(sig, operands, first.id, first.location, first.cluster)
     splice.results = tuple([op.results[0] for op in siblings])
     for x in splice.results:
         x.op = splice

@@ -9,7 +9,7 @@ import numpy as np
 from expanders.core.expander import Strategy
 from expanders.core.factors import FactorExpander, Rule
 from expanders.core.registry import register
-from expanders.core.signature import Signature, require_dims
+from expanders.core.signature import Literal, Signature, require_dims
 from expanders.core.template import Local, LocalEmitter
 from expanders.relayout import relayout, to_partial
 from layouts import Array, Layout, Shape, TensorType
@@ -23,13 +23,19 @@ def _free_rule(sig: Signature) -> Rule:
 
 class _Constant(FactorExpander):
     def is_one_local_op(self, sig: Signature, strategy: Strategy) -> bool:
-        return strategy.results[0].is_replicated
+        (layout,), value = strategy.results, sig.attrs["value"]
+        return layout.shards == 1 and (not layout.partial or _is_identity(value, layout.reduction))
 
     def expand(self, emit: LocalEmitter, sig: Signature, strategy: Strategy, *operands: Local) -> Sequence[Local]:
         (layout,), (whole,) = strategy.results, sig.results
-        if layout.partial and (sig.attrs["value"].array == identity(layout.reduction, whole.dtype)).all():
+        if layout.partial and _is_identity(sig.attrs["value"], layout.reduction):
             layout = layout.reduced()
         return [relayout(emit, emit.add(sig, ())[0], whole, Layout.whole(layout.mesh, whole.rank), layout)]
+
+
+def _is_identity(value: Literal, reduction: str) -> bool:
+    neutral = identity(reduction, value.type.dtype)
+    return bool((value.array == neutral).all() if value.type.rank else value.array.item() == neutral.item())
 
 
 class _Iota(FactorExpander):

@@ -22,7 +22,7 @@ from expanders.core.template import Local, LocalEmitter
 from expanders.exchange import Held, exchange
 from expanders.runs import Run, Want
 from layouts import Array, Axes, Axis, Layout, Mesh, Shape, TensorType, group_size
-from layouts.mesh import disjoint, merged
+from layouts.mesh import bits_of, disjoint, merged
 from layouts.shards import ceil_div
 
 MAX_RUNS = 16
@@ -147,12 +147,18 @@ def _spread(flat: Choices, sizes: Shape) -> list[Choices]:
     return [frozenset(filter(None, column)) for column in zip(*placements, strict=True)] or [NO_CHOICES] * len(sizes)
 
 
-def _propose(groups: Sequence[Sequence[Side]], known: Options, rank: int) -> ManyOptions:
-    dims = [NO_CHOICES] * rank
-    for source, target in groups:
-        for d, choices in zip(target.dims, _spread(_flat_choices(source, known), target.sizes), strict=True):
-            dims[d] = choices
-    return (Options.of(known.mesh, dims),)
+def _propose(sig: Signature, known: Options, side: int) -> ManyOptions:
+    """What the options of the operand (side 0) or of the result propose for the other."""
+    proposed: ManyOptions | None = sig.memo.get((side, known))
+    if proposed is None:
+        dims = [NO_CHOICES] * (sig.operands if side else sig.results)[0].rank
+        for group in _groups(sig) if known.bits else ():
+            if flat := _flat_choices(group[side], known):
+                places, sizes = group[1 - side]
+                for i, choices in enumerate(_spread(flat, sizes)):
+                    dims[places[i]] = choices
+        proposed = sig.memo[side, known] = (Options.of(known.mesh, dims),)
+    return proposed
 
 
 def _groups(sig: Signature) -> tuple[Group, ...]:
@@ -164,11 +170,12 @@ def _flat_axes(side: Side, layout: Layout) -> Axes:
 
 
 def _layouts(mesh: Mesh, rank: int, sides: Sequence[Side], flat: Sequence[Axes]) -> Iterator[Layout]:
-    for placements in itertools.product(*[_placements(a, side.sizes) for a, side in zip(flat, sides, strict=True)]):
+    split = [(sides[i], axes) for i, axes in enumerate(flat) if axes]
+    places = [d for side, _ in split for d in side.dims]
+    for placements in itertools.product(*[_placements(axes, side.sizes) for side, axes in split]):
         dims: list[Axes] = [()] * rank
-        for side, placement in zip(sides, placements, strict=True):
-            for d, axes in zip(side.dims, placement, strict=True):
-                dims[d] = axes
+        for i, axes in enumerate(sum(placements, ())):
+            dims[places[i]] = axes
         yield Layout.of(mesh, tuple(dims))
 
 
@@ -213,12 +220,12 @@ class _Reshape(FactorExpander):
         return is_view
 
     def compute_layout_forward(self, sig: Signature, mesh: Mesh, operands: ManyOptions) -> ManyOptions:
-        return _propose(_groups(sig), operands[0], sig.results[0].rank)
+        return _propose(sig, operands[0], 0)
 
     def compute_layout_backward(
         self, sig: Signature, mesh: Mesh, operands: ManyOptions, results: ManyOptions
     ) -> ManyOptions:
-        return _propose([group[::-1] for group in _groups(sig)], results[0], sig.operands[0].rank)
+        return _propose(sig, results[0], 1)
 
     def steady_axes(self, sig: Signature, options: ManyOptions) -> int:
         before, after = options
@@ -227,7 +234,14 @@ class _Reshape(FactorExpander):
                 return 0
         return uncontested_axes(before.dims) & uncontested_axes(after.dims)
 
-    def strategies(self, sig: Signature, mesh: Mesh, operands: ManyOptions, results: ManyOptions) -> list[Strategy]:
+    def offers(
+        self, sig: Signature, mesh: Mesh, options: ManyOptions, must_divide: bool, firm: int
+    ) -> tuple[Sequence[Strategy], Sequence[Price]]:
+        return self.priced(sig, self.strategies(sig, mesh, options[:1], options[1:], firm), firm)
+
+    def strategies(
+        self, sig: Signature, mesh: Mesh, operands: ManyOptions, results: ManyOptions, firm: int = 0
+    ) -> list[Strategy]:
         if self.is_view(sig):
             return super().strategies(sig, mesh, operands, results)
         groups, ranks = _groups(sig), (sig.operands[0].rank, sig.results[0].rank)
@@ -237,7 +251,9 @@ class _Reshape(FactorExpander):
             return itertools.product(_layouts(mesh, ranks[0], lefts, flat), _layouts(mesh, ranks[1], rights, flat))
 
         choices = [_flat_choices(left, operands[0]) | _flat_choices(right, results[0]) for left, right in groups]
-        found = [Strategy((a,), (b,)) for flat in assignments(tuple(choices)) for a, b in under(flat)]
+        ways = assignments(tuple(choices))
+        busy = [flat for flat in ways if not firm & ~bits_of(sum(flat, ()))]
+        found = [Strategy((a,), (b,)) for flat in busy or ways for a, b in under(flat)]
         for arriving in operands[0].pending:
             for pair in under([_flat_axes(left, arriving) for left in lefts]):
                 a, b = (Layout.of(mesh, x.dims, arriving.partial, arriving.reduction) for x in pair)

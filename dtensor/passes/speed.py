@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
@@ -33,3 +34,8 @@ def picked(table: Mapping[K, V], keys: Sequence[K]) -> tuple[V, ...]:
     if count == 3:
         return table[keys[0]], table[keys[1]], table[keys[2]]
     return tuple(map(table.__getitem__, keys))
+
+
+def spliced(items: Sequence[K], replacements: Mapping[K, Sequence[K]]) -> Iterator[K]:
+    """`items`, with several in the place of some."""
+    return itertools.chain.from_iterable(map(replacements.get, items, zip(items)))

@@ -100,10 +100,11 @@ class Emitter(abc.ABC, Generic[V]):
         return x if perm == tuple(range(x.rank)) else self.op("transpose", x, perm=perm)
 
     def slice_dim(self, x: V, dim: int, start: int, limit: int, stride: int = 1) -> V:
-        if (start, limit, stride) == (0, x.shape[dim], 1):
+        shape, rank = x.type.shape, x.type.rank
+        if (start, limit, stride) == (0, shape[dim], 1):
             return x
-        starts, strides = _one_hot(x.rank, dim, start, 0), _one_hot(x.rank, dim, stride, 1)
-        return self.op("slice", x, start=starts, limit=x.type.with_dim(dim, limit).shape, strides=strides)
+        starts, strides = _one_hot(rank, dim, start, 0), _one_hot(rank, dim, stride, 1)
+        return self.op("slice", x, start=starts, limit=(*shape[:dim], int(limit), *shape[dim + 1 :]), strides=strides)
 
     def pad_dim(self, x: V, dim: int, low: int, high: int, value: V | ArrayLike = 0, interior: int = 0) -> V:
         if not (low or high or interior):
@@ -130,4 +131,4 @@ class Emitter(abc.ABC, Generic[V]):
 
 
 def _one_hot(rank: int, dim: int, value: int, rest: int) -> Shape:
-    return tuple([value if d == dim else rest for d in range(rank)])
+    return (rest,) * dim + (value,) + (rest,) * (rank - dim - 1)

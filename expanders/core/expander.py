@@ -131,8 +131,10 @@ class Expander:
         Those that leave one of the `firm` axes idle may be left out, and with `must_divide` the undivided ones.
         """
         count = len(sig.operands)
-        strategies = self.strategies(sig, mesh, options[:count], options[count:])
-        if firm:
+        return self.priced(sig, self.strategies(sig, mesh, options[:count], options[count:]), firm)
+
+    def priced(self, sig: Signature, strategies: list[Strategy], firm: int) -> tuple[list[Strategy], Sequence[Price]]:
+        if firm and len(strategies) > 1:
             strategies = [strategy for strategy in strategies if not firm & ~strategy.busy_axes()] or strategies
         return strategies, [self.price(sig, strategy) for strategy in strategies] if len(strategies) > 1 else ()
 

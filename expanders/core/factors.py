@@ -81,11 +81,9 @@ class FactorExpander(Expander):
         return self.view
 
     def view_strategy(self, sig: Signature, result: Layout) -> Strategy:
-        rule = self.rule_of(sig)
-        if not rule.operands:
+        if not sig.operands:
             return Strategy((), (result,))
-        axes = dict(zip(rule.results[0], result.dims, strict=True)) | {None: ()}
-        dims = tuple(map(axes.__getitem__, rule.operands[0]))
+        dims = tuple(map((*result.dims, ()).__getitem__, _result_dims(self.rule_of(sig))))
         return Strategy((Layout.of(result.mesh, dims, result.partial, result.reduction),), (result,))
 
     def compute_layout_forward(self, sig: Signature, mesh: Mesh, operands: ManyOptions) -> ManyOptions:
@@ -101,6 +99,8 @@ class FactorExpander(Expander):
     def settled_options(self, sig: Signature, mesh: Mesh, options: ManyOptions) -> ManyOptions:
         if self._has_own_rules:
             return super().settled_options(sig, mesh, options)
+        if not sig.operands:
+            return options
         rule = self.rule_of(sig)
         return _settled(rule.operands + rule.results, mesh, options)
 
@@ -137,9 +137,12 @@ class FactorExpander(Expander):
         rule = self.rule_of(sig)
         if self.has_own_strategies() or rule.moves or (self.flops and not must_divide):
             return super().offers(sig, mesh, options, must_divide, firm)
-        sizes = self._factor_sizes(sig) if self.flops else {}
-        limits = tuple([sizes.get(f) or 1 for f in range(1 + max([f or 0 for f in sizes]))]) if sizes else ()
-        return _strategies(rule, mesh, options, limits, firm), ()
+        if not self.flops:
+            return _strategies(rule, mesh, options, (), firm), ()
+        sizes = self._factor_sizes(sig)
+        # A factor with room for the whole mesh is as good as any larger, and then more signatures share the work.
+        limits = [min(sizes[f], mesh.size) or 1 for f in _factor_choices(rule.operands + rule.results, options)]
+        return _strategies(rule, mesh, options, tuple(limits), firm), ()
 
     def has_own_strategies(self) -> bool:
         """Whether its strategies or their prices may be other than the rule says, even with no moving factor."""
@@ -177,8 +180,8 @@ class FactorExpander(Expander):
 
     def _factor_sizes(self, sig: Signature) -> dict[int | None, int]:
         rule = self.rule_of(sig)
-        tensors = zip(rule.operands + rule.results, sig.operands + sig.results, strict=True)
-        return {f: size for factors, tensor in tensors for f, size in zip(factors, tensor.shape, strict=True)}
+        shapes = [x.shape for x in sig.operands + sig.results]
+        return dict(zip(itertools.chain(*rule.operands, *rule.results), itertools.chain(*shapes), strict=True))
 
     def template(self, sig: Signature, strategy: Strategy) -> Template:
         template: Template | None = sig.memo.get(strategy)
@@ -237,6 +240,12 @@ def reduced_factors(rule: Rule) -> frozenset[int]:
 
 
 @functools.cache
+def _result_dims(rule: Rule) -> list[int]:
+    """Where each dimension of the one operand goes, or -1 if it must be whole."""
+    return [-1 if factor is None else rule.results[0].index(factor) for factor in rule.operands[0]]
+
+
+@functools.cache
 def _factor_choices(tensors: tuple[Factors, ...], options: ManyOptions) -> dict[int | None, Choices]:
     choices: dict[int | None, Choices] = {}
     for i, option in enumerate(options):
@@ -275,14 +284,10 @@ def _steady(tensors: tuple[Factors, ...], options: ManyOptions, dear: frozenset[
 
 @functools.cache
 def _strategies(rule: Rule, mesh: Mesh, options: ManyOptions, sizes: Shape = (), firm: int = 0) -> tuple[Strategy, ...]:
-    """With each factor's size in `sizes`, only the strategies that divide the work furthest."""
+    """With the `sizes` of the factors that have choices, only the strategies that divide the work furthest."""
     tensors = rule.operands + rule.results
     choices = _factor_choices(tensors, options)
-    found_assignments = assignments(tuple(choices.values()))
-    if sizes:
-        limits = [sizes[f] for f in choices if f is not None]
-        shares = [math.prod(map(min, map(group_size, assignment), limits)) for assignment in found_assignments]
-        found_assignments = [a for a, share in zip(found_assignments, shares, strict=True) if share == max(shares)]
+    found_assignments = _finest(tuple(choices.values()), sizes) if sizes else assignments(tuple(choices.values()))
     summing = list(filter(reduced_factors(rule).__contains__, choices)) if rule.reduction else ()
     arrivals = [
         (i, layout, carriers)
@@ -315,6 +320,13 @@ def _strategies(rule: Rule, mesh: Mesh, options: ManyOptions, sizes: Shape = (),
                     chosen[k] = Layout.of(mesh, layouts[k].dims, passed, reduction)
                 found.append(_strategy(rule, chosen, passed + summed, reduction))
     return tuple(dict.fromkeys(found) if arrivals else found)
+
+
+@functools.cache
+def _finest(choices: tuple[Choices, ...], sizes: Shape) -> list[tuple[Axes, ...]]:
+    shares = {a: math.prod(map(min, map(group_size, a), sizes)) for a in assignments(choices)}
+    most = max(shares.values())
+    return [assignment for assignment, share in shares.items() if share == most]
 
 
 def _strategy(rule: Rule, layouts: list[Layout], pending: Axes, reduction: str) -> Strategy:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from dtensor.ir.ops import Op, Value, inputs_of, new_op, results_of
 from expanders.core.emitter import Emitter
@@ -41,7 +41,7 @@ class _Bucket(Emitter[Value]):
         self.emitted += self.followers
 
 
-def bucket_all_reduces(ops: list[Op]) -> list[Op]:
+def bucket_all_reduces(ops: Iterable[Op]) -> list[Op]:
     emitted: list[Op] = []
     filling: dict[object, _Bucket] = {}
     waiting: dict[Value, _Bucket] = {}
@@ -56,8 +56,8 @@ def bucket_all_reduces(ops: list[Op]) -> list[Op]:
     for op in ops:
         sig = op.sig
         if waiting and (op.regions or not is_free(op.operands)):
-            needed = dict.fromkeys(filter(None, map(waiting.get, inputs_of(op))))
-            if len(needed) == 1 and not op.regions and _can_wait(sig):
+            needed = {waiting[x]: None for x in inputs_of(op) if x in waiting}
+            if len(needed) == 1 and not op.regions and (sig.memo.get(_Bucket) or _can_wait(sig)):
                 (bucket,) = needed
                 bucket.followers.append(op)
                 for x in op.results:
@@ -81,9 +81,8 @@ def bucket_all_reduces(ops: list[Op]) -> list[Op]:
 
 def _can_wait(sig: Signature) -> bool:
     """Whether the op is small and local enough to be put off along with a bucket."""
-    can_wait: bool | None = sig.memo.get(_Bucket)
-    if can_wait is None:
-        is_local = not sig.expander.has_effects and "axes" not in sig.attrs and sig.kind != "after"
-        is_small = max([t.nbytes for t in sig.operands + sig.results]) <= MAX_MEMBER_BYTES
-        can_wait = sig.memo[_Bucket] = is_local and is_small
+    can_wait = not sig.expander.has_effects and "axes" not in sig.attrs and sig.kind != "after"
+    for tensor in sig.operands + sig.results:
+        can_wait &= tensor.nbytes <= MAX_MEMBER_BYTES
+    sig.memo[_Bucket] = can_wait
     return can_wait

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dtensor.ir.ops import Block, Move, Op, Value, new_op
 from dtensor.passes.expansion.buckets import bucket_all_reduces
 from dtensor.passes.planning.flow import Scope, only_slices
-from dtensor.passes.speed import gc_paused
+from dtensor.passes.speed import gc_paused, spliced
 from dtensor.plan import Plan
 from dtensor.program import Program
 from expanders.core.expander import Strategy, view_strategy
@@ -42,23 +42,26 @@ class _Expansion:
 
     def block(self, scope: Scope) -> Block:
         plan, shards, at_hand, source, made = self.plan, self.shards, self.at_hand, scope.block, self.plan.made
-        block = Block([Value(plan.made[x].local_type(x.type), None, x.label) for x in source.args])
+        block = Block([Value(made[x].local_type(x.type), None, x.label) for x in source.args])
         self.define(source.args, block.args)
         ops = self.open[scope] = []
         strategies, drops = plan.strategies, plan.drops
         for op in source.ops:
             if drops and op in drops:
                 self.drop(drops[op])
-            if op not in strategies:
+            strategy = strategies.get(op)
+            if strategy is None:
                 if op in self.flow.scopes:
                     self.tied_op(op, scope)
                 continue
-            strategy = strategies[op]
             operands: list[Value] = []
+            wanted = strategy.operands
             for x in op.operands:
-                layout = strategy.operands[len(operands)]
-                shard = shards[x] if made.get(x) is layout else at_hand.get((x, layout))
-                operands.append(shard or self.fetch(x, layout, scope, op))
+                layout = wanted[len(operands)]
+                if made.get(x) is layout:
+                    operands.append(shards[x])
+                else:
+                    operands.append(at_hand.get((x, layout)) or self.fetch(x, layout, scope, op))
             template = op.sig.memo.get(strategy) or self.template(op, strategy)
             if template.only:
                 ops.append(local := new_op(template.only, operands, op.id, op.location, op.cluster, (), op))
@@ -67,9 +70,7 @@ class _Expansion:
                 self.define(op.results, self.stamp(template, operands, ops, scope, op, op))
         block.results = [self.fetch(x, plan.wanted[source, i], scope, None) for i, x in enumerate(source.results)]
         del self.open[scope]
-        if early := self.early:
-            ops = [step for op in ops for step in (early.pop(op) if op in early else (op,))]
-        block.ops = bucket_all_reduces(ops)
+        block.ops = bucket_all_reduces(spliced(ops, self.early))
         return block
 
     def define(self, values: Sequence[Value], shards: Sequence[Value]) -> None:

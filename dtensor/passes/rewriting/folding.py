@@ -15,6 +15,9 @@ from layouts import Array, DTensorError, TensorType
 FoldHook = Callable[[Signature, Sequence[Array]], Sequence[Array] | None]
 """Gets a pure op and its constant operands. Returns its results, or None to leave the op alone."""
 
+NEVER_FOLDED = ("relayout", "broadcast_in_dim")
+"""They say where data lies, which a constant would forget."""
+
 
 def fold_with_kernel(sig: Signature, operands: Sequence[Array]) -> Sequence[Array] | None:
     """The default hook: the op's own kernel."""
@@ -31,10 +34,7 @@ class Folder(NamedTuple):
 
     def fold(self, sig: Signature, operands: Sequence[Array]) -> list[Array]:
         """The results of a pure op, or none if it is to stay."""
-        # These two say where data lies, which a constant would forget.
-        if sig.kind in ("relayout", "broadcast_in_dim") or not all(
-            0 <= t.size <= self.max_elements for t in sig.results
-        ):
+        if not all(0 <= t.size <= self.max_elements for t in sig.results):
             return []
         results = self.hook(sig, operands)
         if results is None:

@@ -24,13 +24,13 @@ class Ranges(NamedTuple):
     dims: Mapping[int, Sequence[Piece]]
 
     def sources(self) -> list[Value]:
-        return list(dict.fromkeys([piece[0] for pieces in self.dims.values() for piece in pieces]))
+        return [*{x: None for pieces in self.dims.values() for x, _, _ in pieces}]
 
     def arrays(self) -> list[Value]:
-        return [x for x in self.sources() if x.rank]
+        return [*{x: None for pieces in self.dims.values() for x, _, _ in pieces if x.type.rank}]
 
     def fills(self) -> list[Value]:
-        return [x for x in self.sources() if not x.rank]
+        return [*{x: None for pieces in self.dims.values() for x, _, _ in pieces if not x.type.rank}]
 
     def along(self, dim: int, x: Value) -> Sequence[Piece]:
         """The pieces of `dim`, or all of `x` if that dimension does not change."""

@@ -13,7 +13,7 @@ from dtensor.ir.ops import Block, Cluster, Op, Value, new_op
 from dtensor.ir.verifier import compatible
 from dtensor.limits import MAX_OPS
 from dtensor.passes.rewriting.dead_code import remove_dead_code
-from dtensor.passes.rewriting.folding import FOLDER
+from dtensor.passes.rewriting.folding import FOLDER, NEVER_FOLDED
 from dtensor.passes.rewriting.idioms import IDIOMS
 from dtensor.passes.rewriting.inliner import Callee, Inliner
 from dtensor.passes.rewriting.loops import hoist_invariants, steady_reads, trip_count
@@ -74,7 +74,7 @@ def _has_shapes_to_learn(graph: Graph) -> bool:
 
 def _on_scalars(sig: Signature, types: Types) -> Signature:
     """The elementwise op on `types`, some of which are scalars in place of arrays."""
-    results = sig.results if any(t.rank for t in types) else None
+    results = sig.results if sig.results[0].shape in [t.shape for t in types] else None
     narrow = sig.memo[types] = signature(sig.expander, types, sig.attrs, results)
     return narrow
 
@@ -224,8 +224,8 @@ class _Rewriter(Builder):
         key, kind, constants = (sig, self.cluster, operands), sig.kind, self.constants
         if key in self.seen:
             return self.seen[key]
-        may_fold = operands and operands[0] in constants and constants.issuperset(operands)
-        if may_fold and (results := self.fold(sig, operands)):
+        may_fold = operands and operands[0] in constants and kind not in NEVER_FOLDED
+        if may_fold and constants.issuperset(operands) and (results := self.fold(sig, operands)):
             self.seen[key] = results
             return results
         if kind in self.idioms:

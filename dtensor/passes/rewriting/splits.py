@@ -7,10 +7,11 @@ block that the caller just made.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from dtensor.ir.ops import Block, Op, Value, new_op
 from dtensor.passes.rewriting.ranges import KINDS, Ranges, ranges_of_op, splice_of
+from dtensor.passes.speed import spliced
 
 SMALL_PART = 8
 """A part this many times smaller than its source does better alone, as a partial sum, unless such parts tile it."""
@@ -28,14 +29,13 @@ def merge_siblings(block: Block) -> None:
             for region in op.regions:
                 merge_siblings(region)
     replaced: dict[Op, list[Op]] = {}
+    own = set(block.ops) if families else ()
     for (source, _), family in families.items():
         for siblings in _groups(source, family) if len(family) > 1 else ():
             if len(siblings) > 1:
-                replaced |= dict.fromkeys(siblings, _merged(siblings))
+                replaced |= dict.fromkeys(siblings, _merged(siblings, own))
     if replaced:
-        own = set(block.ops)
-        ops = [new for op in block.ops for new in replaced.get(op, (op,)) if new.operands or new in own]
-        block.ops = list(dict.fromkeys(ops))
+        block.ops = list(dict.fromkeys(spliced(block.ops, replaced)))
 
 
 def _can_move_up(ranges: Ranges) -> bool:
@@ -44,7 +44,8 @@ def _can_move_up(ranges: Ranges) -> bool:
 
 def _groups(source: Value, family: Siblings) -> Iterator[Siblings]:
     """A stencil that reaches across corners is one group; otherwise each dimension has its own."""
-    stencil = {op: ranges for op, ranges in family.items() if _is_shift_of(source, op, ranges)}
+    has_corners = any(len(ranges.dims) > 1 for ranges in family.values())
+    stencil = {op: ranges for op, ranges in family.items() if has_corners and _is_shift_of(source, op, ranges)}
     fills = {x for ranges in stencil.values() for x in ranges.fills()}
     if len(stencil) > 1 and len(fills) < 2 and any(len(ranges.dims) > 1 for ranges in stencil.values()):
         yield stencil
@@ -67,7 +68,7 @@ def _is_shift_of(source: Value, op: Op, ranges: Ranges) -> bool:
     return ranges.arrays() == [source] and all(3 * abs(after - before) <= before for after, before in sizes)
 
 
-def _merged(siblings: Siblings) -> list[Op]:
+def _merged(siblings: Siblings, own: Container[Op]) -> list[Op]:
     """The constants that the splice needs, then the splice, which takes over the siblings' values."""
     first = next(iter(siblings))
     sig, operands = splice_of(list(siblings.values()))
@@ -75,4 +76,4 @@ def _merged(siblings: Siblings) -> list[Op]:
     splice.results = tuple([op.results[0] for op in siblings])
     for x in splice.results:
         x.op = splice
-    return [*(x.op for x in operands if x.op and not x.rank), splice]
+    return [*(x.op for x in operands if x.op and not x.rank and x.op in own), splice]

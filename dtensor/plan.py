@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -53,14 +52,16 @@ class Plan:
             bind_variables(self)
 
     def _adopt(self, choices: Mapping[Node, Strategy]) -> None:
-        values = itertools.chain.from_iterable([node.results for node in choices])
-        layouts = itertools.chain.from_iterable([strategy.results for strategy in choices.values()])
-        self.made.update(zip(values, layouts, strict=True))
+        made, strategies, wanted = self.made, self.strategies, self.wanted
         for node, strategy in choices.items():
+            if len(node.results) == 1:
+                made[node.results[0]] = strategy.results[0]
+            elif node.results:
+                made.update(zip(node.results, strategy.results, strict=True))
             if node.op:
-                self.strategies[node.op] = strategy
-            else:
-                self.wanted.update(zip(node.slots, strategy.operands, strict=True))
+                strategies[node.op] = strategy
+            elif node.slots:
+                wanted.update(zip(node.slots, strategy.operands, strict=True))
 
     def choose(self, node: Node, strategy: Strategy) -> None:
         """Overrule one decision, while the plan is being made."""

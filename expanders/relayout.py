@@ -53,13 +53,15 @@ def relayout(emit: LocalEmitter, x: Local, whole: TensorType, source: Layout, ta
     if not whole.size and source is not target:
         return emit.full(target.local_shape(whole.shape), 0, whole.dtype)
     steps, multiples = route(source, target)
-    for dim, (size, multiple) in enumerate(zip(whole.shape, multiples, strict=True)):
+    is_even = not any(map(operator.mod, whole.shape, multiples))
+    for dim, multiple in enumerate(() if is_even else multiples):
+        size = whole.shape[dim]
         block = ceil_div(size, multiple) * multiple // source.counts[dim]
         if block != x.shape[dim]:
             x = reblock(emit, x, dim, source.dims[dim], size, block)
     for step in steps:
         x = _emit_step(emit, x, step, source.reduction, target.reduction)
-    for dim, block in enumerate(target.local_shape(whole.shape)):
+    for dim, block in enumerate(() if is_even else target.local_shape(whole.shape)):
         if block != x.shape[dim]:
             x = reblock(emit, x, dim, target.dims[dim], whole.shape[dim], block)
     return x
@@ -69,7 +71,7 @@ def relayout(emit: LocalEmitter, x: Local, whole: TensorType, source: Layout, ta
 def relayout_template(whole: TensorType, source: Layout, target: Layout) -> Template:
     def body(emit: LocalEmitter, x: Local) -> list[Local]:
         x = relayout(emit, x, whole, source, target)
-        is_slice = all(step.kind == "all_scatter" for step in route(source, target).steps)
+        is_slice = {step.kind for step in route(source, target).steps} <= {"all_scatter"}
         return [x if is_slice else emit.op("relayout", x, layout=target, source=source)]
 
     return record([whole], [source], body)

@@ -9,9 +9,7 @@ group fuse into a *deal*, which permutes each piece straight to its last owner.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-import operator
 from typing import NamedTuple
 
 from layouts.layout import Layout
@@ -61,12 +59,13 @@ def route(source: Layout, target: Layout) -> Route:
     steps = _of_changed_dims(source, target)
     if steps is None:
         return Route(tuple(_by_primes(source, target)), multiples)
-    dims = [d for d, (held, wanted) in enumerate(zip(source.dims, target.dims, strict=True)) if held != wanted]
+    dims = [d for d, held in enumerate(source.dims) if held != target.dims[d]]
 
     def renumbered(cuts: tuple[Cut, ...]) -> tuple[Cut, ...]:
-        return tuple([Cut(dims[k], outer, axes) for k, outer, axes in cuts])
+        return cuts and tuple([Cut(dims[k], outer, axes) for k, outer, axes in cuts])
 
-    return Route(tuple([s._replace(splits=renumbered(s.splits), joins=renumbered(s.joins)) for s in steps]), multiples)
+    placed = [Step(s.kind, s.axes, s.shares, renumbered(s.splits), renumbered(s.joins), s.target) for s in steps]
+    return Route(tuple(placed), multiples)
 
 
 @functools.cache
@@ -82,8 +81,7 @@ def route_shares(source: Layout, target: Layout) -> list[tuple[Axes, float]]:
 
 def _of_changed_dims(source: Layout, target: Layout) -> tuple[Step, ...] | None:
     """Steps whose cuts count only the dimensions that change, so that tensors of any rank share the work."""
-    pairs = zip(source.dims, target.dims, strict=True)
-    changes = tuple(itertools.compress(pairs, map(operator.ne, source.dims, target.dims)))
+    changes = tuple([(held, target.dims[d]) for d, held in enumerate(source.dims) if held != target.dims[d]])
     return _by_digits(changes, source.partial, target.partial, source.reduction == target.reduction)
 
 

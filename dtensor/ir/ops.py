@@ -140,10 +140,9 @@ class Block:
         """Every op, each before those in its regions."""
         return self._walk_nested() if any(map(regions_of, self.ops)) else iter(self.ops)
 
-    def signatures(self) -> dict[Signature, Op]:
-        """Each distinct signature in `walk`, and the last op that has it."""
-        ops = list(self.walk())
-        return dict(zip(map(sig_of, ops), ops, strict=True))
+    def signatures(self) -> Iterable[Signature]:
+        """Each distinct signature in `walk`, in order."""
+        return dict.fromkeys(map(sig_of, self.walk()))
 
     def _walk_nested(self) -> Iterator[Op]:
         for op in self.ops:

@@ -33,7 +33,7 @@ def picked(table: Mapping[K, V], keys: Sequence[K]) -> tuple[V, ...]:
         return (table[keys[0]],)
     if count == 3:
         return table[keys[0]], table[keys[1]], table[keys[2]]
-    return tuple(map(table.__getitem__, keys))
+    return tuple(map(table.__getitem__, keys)) if count else ()
 
 
 def spliced(items: Sequence[K], replacements: Mapping[K, Sequence[K]]) -> Iterator[K]:

@@ -38,9 +38,12 @@ V = TypeVar("V", bound=Operand)
 
 def types_of(values: Sequence[Operand]) -> Types:
     """Spelled out for one or two, which is twice as quick and nearly always enough."""
-    if len(values) == 2:
+    count = len(values)
+    if count == 2:
         return values[0].type, values[1].type
-    return (values[0].type,) if len(values) == 1 else tuple([x.type for x in values])
+    if count == 1:
+        return (values[0].type,)
+    return tuple([x.type for x in values]) if count else ()
 
 
 class Emitter(abc.ABC, Generic[V]):

@@ -101,7 +101,7 @@ class Reader(Tokens):
 
     def argument(self) -> tuple[str, Type]:
         name = self.take()
-        if not name.startswith("%"):
+        if name[0] != "%":
             self.refuse(name, "an argument such as %arg0")
         self.expect(":")
         value_type = self.type()

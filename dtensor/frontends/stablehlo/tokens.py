@@ -66,7 +66,7 @@ class Tokens:
             while ">" not in parts[-1]:
                 parts.append(self._next_line())
             tokens += _TOKENS(" ".join(parts).rstrip())
-        self.pending += reversed(tokens)
+        self.pending += tokens[::-1]
 
     def _next_line(self) -> str:
         if self.line == len(self.lines):
@@ -99,7 +99,10 @@ class Tokens:
     def follows(self, token: str) -> bool:
         """Like `accept`, but only on the current line."""
         pending = self.pending
-        return bool(pending and pending[-1] == token and pending.pop())
+        if not pending or pending[-1] != token:
+            return False
+        pending.pop()
+        return True
 
     def expect(self, token: str) -> None:
         if (found := self.take()) != token:
@@ -142,7 +145,9 @@ class Tokens:
 
     def location(self) -> str:
         """The `loc(...)` that comes next on this line, or ""."""
-        if self.pending and self.pending[-1].startswith("loc("):
+        if not self.pending or self.pending[-1][0] != "l":
+            return ""
+        if self.pending[-1].startswith("loc("):
             return self.pending.pop()
         return f"loc{self.bracketed()}" if self.follows("loc") else ""
 

@@ -7,6 +7,7 @@ moving it first is never dearer than moving what is made from it.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from dtensor.passes.planning.columns import Candidates, candidates_of
 from dtensor.passes.planning.flow import Flow, Node
 from expanders.core.expander import Strategy
 from expanders.core.signature import Signature
-from layouts import Layout
+from layouts import Layout, Shape
 
 
 class Anchors(NamedTuple):
@@ -57,15 +58,20 @@ def find_anchors(flow: Flow) -> Anchors:
             continue
         layout, nodes = region.layout, region.nodes
         inside = {x for node in nodes for x in node.results}
-        outside = dict.fromkeys([x for node in nodes for x in node.operands if x not in inside])
-        given = {x: inputs[x] for x in outside if x in inputs and inputs[x].sig.attrs.get("layout") is layout}
-        others = [x for x in outside if x not in given]
-        if len([x for x in others if x.type.rank]) > 1:
+        others, arrays, own_inputs = [], 0, []
+        for x in {x: None for node in nodes for x in node.operands if x not in inside}:
+            if x not in inputs or inputs[x].sig.attrs.get("layout") is not layout:
+                others.append(x)
+                arrays += x.type.rank > 0
+            elif x not in shared:
+                own_inputs.append(inputs[x])
+        if arrays > 1:
             continue
-        for node in nodes + [given[x] for x in given if x not in shared]:
+        for node in nodes + own_inputs:
             settled[node] = node.sig.memo.get((_Region, layout)) or _only(node.sig, layout)
+        scalar = Layout.whole(layout.mesh, 0)
         for x in others:
-            wanted = layout if x.type.rank else Layout.whole(layout.mesh, 0)
+            wanted = layout if x.type.rank else scalar
             if (x, wanted) not in stand_ins:
                 # It takes `x` at the top level, as a result does.
                 stand_ins[x, wanted] = flow.new_tie([(x, (flow.root.block, 0))], (), flow.root, wanted)
@@ -124,6 +130,11 @@ def _keeps_size(sig: Signature) -> bool:
 
 def _only(sig: Signature, layout: Layout) -> Candidates:
     """An elementwise op or a tie, in one layout."""
-    operands = tuple([layout if x.rank else Layout.whole(layout.mesh, 0) for x in sig.operands])
-    only = sig.memo[_Region, layout] = candidates_of((Strategy(operands, (layout,) * len(sig.results)),), ())
+    only = sig.memo[_Region, layout] = _in_one_layout(tuple([x.rank for x in sig.operands]), len(sig.results), layout)
     return only
+
+
+@functools.cache
+def _in_one_layout(ranks: Shape, results: int, layout: Layout) -> Candidates:
+    operands = tuple([layout if rank else Layout.whole(layout.mesh, 0) for rank in ranks])
+    return candidates_of((Strategy(operands, (layout,) * results),), ())

@@ -25,6 +25,7 @@ from dtensor.program import Program
 from dtensor.sizes import parse_size
 from expanders.core.options import Options
 from expanders.core.registry import EXPANDERS
+from expanders.core.signature import Signature
 from layouts import DTensorError, Mesh
 from layouts.errors import did_you_mean
 
@@ -150,12 +151,17 @@ def _named_meshes(graph: Graph) -> dict[Mesh, str]:
     for x in graph.inputs:
         if not x.type.is_static:
             raise DTensorError(f"the input {x.name} is {x.type}", "Give its sizes with shapes= or --shape.")
-    for sig, op in graph.body.signatures().items():
+    for sig in graph.body.signatures():
         if sig.kind == "relayout":
-            meshes.setdefault(sig.attrs["layout"].mesh, op.place)
-        elif not sig.expander.has_rule(sig) and (sig.expander.has_effects or not sig.expander.kernel):
-            raise _unplannable(graph, op)
+            if sig.attrs["layout"].mesh not in meshes:
+                meshes[sig.attrs["layout"].mesh] = _first_op(graph, sig).place
+        elif (sig.expander.has_effects or not sig.expander.kernel) and not sig.expander.has_rule(sig):
+            raise _unplannable(graph, _first_op(graph, sig))
     return meshes
+
+
+def _first_op(graph: Graph, sig: Signature) -> Op:
+    return next(op for op in graph.body.walk() if op.sig is sig)
 
 
 def _unplannable(graph: Graph, op: Op) -> DTensorError:

@@ -11,7 +11,6 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -57,8 +56,10 @@ class Problem:
         self._own: dict[int, tuple[Candidates, float, float]] = {}  # of each variable, as `Tables.of_node` takes them
         self._tables = Tables(model)
         self._views = {node.results[0]: node for node in nodes if node.is_view}
+        at_stake = self._values_at_stake(nodes)
+        nodes = [node for node in nodes if not at_stake.isdisjoint(node.values)]
         self._use_counts = Counter(itertools.chain.from_iterable([node.operands for node in nodes]))
-        self._add_nodes(nodes)
+        self._add_nodes(nodes, at_stake)
         for variable, own in self._own.items():
             self.factors.append(((variable,), self._tables.of_node(*own)))
         for x, uses in self._uses.items():
@@ -76,10 +77,10 @@ class Problem:
         else:
             classes, sizes, factors = fold(self.sizes, factors)
             picks = np.array(minimise(sizes, factors))[classes].tolist()
-        nodes = list(itertools.filterfalse(attrgetter("is_view"), self.flow.nodes))
-        choices = dict(zip(nodes, map(attrgetter("first"), map(self._offered.__getitem__, nodes)), strict=True))
+        offered = self._offered
+        choices = {node: offered[node].first for node in self.flow.nodes if not node.is_view}
         for node, variable in self._variables.items():
-            choices[node] = self._offered[node].strategies[picks[variable]]
+            choices[node] = offered[node].strategies[picks[variable]]
         return choices
 
     def _rents(self, held: Collection[Value], rent: float) -> list[Factor]:
@@ -105,19 +106,18 @@ class Problem:
                 found.add(x)
         return found
 
-    def _add_nodes(self, nodes: Sequence[Node]) -> None:
+    def _add_nodes(self, nodes: Sequence[Node], at_stake: set[Value]) -> None:
         """Last first, so that a node's uses are known when it is reached."""
         offered, root, views, made, uses = self._offered, self.flow.root, self._views, self._made, self._uses
-        at_stake = self._values_at_stake(nodes)
         for node in reversed(nodes):
-            if node.is_view or at_stake.isdisjoint(node.values):
+            if node.is_view:
                 continue
             candidates, variable = offered[node], FIXED
             if len(candidates.strategies) > 1:
                 variable = self._variables[node] = self._add_choice(node, candidates)
             takes, gives = candidates.columns()
-            for x, layouts in zip(node.results, gives):  # noqa: B905
-                made[x] = (variable if layouts.varies else FIXED, layouts)
+            for i, layouts in enumerate(gives):
+                made[node.results[i]] = (variable if layouts.varies else FIXED, layouts)
             is_at_top = node.scope is root and (node.op or not self.flow.homes)
             for i in reversed(range(len(takes))):
                 x, layouts = node.operands[i], takes[i]
@@ -195,10 +195,15 @@ class Problem:
                 self._add_table(whole, ends, _scope(ends), weight, paid=len(ends) - 1)
 
     def _add_table(self, whole: TensorType, ends: list[End], scope: Shape, weight: Weight, paid: int = 1) -> None:
-        variables, columns = zip(*ends, strict=True)
-        axes = tuple(map((*scope, FIXED).index, variables))
-        self.factors.append((scope, self._tables.of_moves(whole, columns, axes, len(scope), weight, paid)))
+        axes: list[int] = []
+        columns: list[Column] = []
+        for variable, layouts in ends:
+            axes.append(len(scope) if variable == FIXED else scope.index(variable))
+            columns.append(layouts)
+        self.factors.append(
+            (scope, self._tables.of_moves(whole, tuple(columns), tuple(axes), len(scope), weight, paid))
+        )
 
 
 def _scope(ends: list[End]) -> Shape:
-    return tuple(sorted(dict(ends).keys() - {FIXED}))
+    return tuple(sorted({variable for variable, _ in ends if variable != FIXED}))

@@ -5,6 +5,7 @@ Options only ever grow, so the order of visits cannot change the result.
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -18,6 +19,9 @@ from expanders.core.options import Options, join
 from layouts import Layout, Mesh
 
 MAX_DETOUR_ROUNDS = 3
+
+Growth = Sequence[tuple[int, Options]]
+"""The new options of those operands and results that gain some."""
 
 
 class Spread(NamedTuple):
@@ -62,7 +66,8 @@ def spread(nodes: Sequence[Node], seeds: Mapping[Value, Options], counts_bytes: 
         [n for n in nodes if n.sig.expander.has_detours and (n.mesh in filled or not n.sig.expander.flops)]
     )
     for _ in range(MAX_DETOUR_ROUNDS):
-        proposals = [(x, new) for node in detouring for x, new in _detours(node, known[node]) if x in touching]
+        offers = [(node.values[i], new) for node in detouring for i, new in _detours(node, known[node])]
+        proposals = [(x, new) for x, new in offers if x in touching]
         if not proposals:
             break
         options = dict(options)
@@ -79,11 +84,11 @@ def _meshes_in_full_use(options: set[Options]) -> set[Mesh]:
     return {mesh for mesh, _ in used if all((mesh, axis.name) in used for axis in mesh.axes)}
 
 
-def _detours(node: Node, known: ManyOptions) -> list[tuple[Value, Options]]:
-    proposals = node.sig.memo.get((Spread, known))
-    if proposals is None:
-        proposals = node.sig.memo[Spread, known] = node.sig.expander.detours(node.sig, node.mesh, known)
-    return [(x, new) for x, old, new in zip(node.values, known, proposals, strict=True) if new is not old]
+def _detours(node: Node, known: ManyOptions) -> Growth:
+    growth: Growth | None = node.sig.memo.get((Spread, known))
+    if growth is None:
+        growth = node.sig.memo[Spread, known] = _growth(known, node.sig.expander.detours(node.sig, node.mesh, known))
+    return growth
 
 
 def _run(
@@ -102,8 +107,7 @@ def _run(
             known = weights[node].heeded(known)
         growth = sig.memo.get(known)
         if growth is None:
-            settled = sig.expander.settled_options(sig, node.mesh, known)
-            growth = sig.memo[known] = () if settled == known else _growth(known, settled)
+            growth = sig.memo[known] = _growth(known, sig.expander.settled_options(sig, node.mesh, known))
         if growth:
             for position, proposed in growth:
                 x = values[position]
@@ -119,6 +123,6 @@ def _run(
         known_at[node] = known
 
 
-def _growth(known: ManyOptions, settled: ManyOptions) -> list[tuple[int, Options]]:
-    """The new options of those operands and results that gain some."""
-    return [(i, new) for i, new in enumerate(settled) if new is not known[i]]
+@functools.cache
+def _growth(known: ManyOptions, settled: ManyOptions) -> Growth:
+    return [(i, new) for i, new in enumerate(settled) if new is not known[i]] if settled != known else ()

@@ -38,6 +38,7 @@ class Weight(NamedTuple):
     tokens: tuple[tuple[int, int], ...]  # what the weight lacks, as a large tensor's position and dimension
     axes: int  # that it does not propose for `dims`
 
+    @functools.cache  # noqa: B019 (there are few weights)
     def heeded(self, known: ManyOptions) -> ManyOptions:
         i = self.position
         return (*known[:i], _without(known[i], self.dims, self.axes), *known[i + 1 :])

@@ -42,10 +42,15 @@ def _reduce_type(*operands: TensorType, dims: Shape, body: Body) -> list[TensorT
 
 
 def _reduce_rule(sig: Signature) -> Rule:
-    shape, dims, count = sig.operands[0].shape, sig.attrs["dims"], len(sig.results)
-    factors = tuple([None if d in dims and not n else d for d, n in enumerate(shape)])
-    operands, results = (factors,) * count + ((),) * count, (tuple([d for d in range(len(shape)) if d not in dims]),)
-    if reduction := sig.attrs["body"].reduction:
+    is_filled = tuple(map(bool, sig.operands[0].shape))
+    return _rule_over(is_filled, sig.attrs["dims"], len(sig.results), sig.attrs["body"].reduction)
+
+
+@functools.cache
+def _rule_over(is_filled: tuple[bool, ...], dims: Shape, count: int, reduction: str) -> Rule:
+    factors = tuple([d if filled or d not in dims else None for d, filled in enumerate(is_filled)])
+    operands, results = (factors,) * count + ((),) * count, (tuple([d for d in range(len(factors)) if d not in dims]),)
+    if reduction:
         return Rule(operands, results, reduction, addends=(1,), linear=((reduction, (0,)),))
     return Rule(operands, results * count, moves=frozenset(dims))
 

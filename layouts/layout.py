@@ -185,8 +185,11 @@ class Layout:
 
 
 def local_types(layouts: Sequence[Layout], wholes: Sequence[TensorType]) -> tuple[TensorType, ...]:
-    if len(wholes) == 1:  # as most ops have, and this is several times as quick
+    """Spelled out for one or two, which is several times as quick."""
+    if len(wholes) == 1:
         return (layouts[0].local_type(wholes[0]),)
+    if len(wholes) == 2:
+        return layouts[0].local_type(wholes[0]), layouts[1].local_type(wholes[1])
     return tuple(map(Layout.local_type, layouts, wholes))
 
 

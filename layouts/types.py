@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import ml_dtypes
 import numpy as np
@@ -91,7 +91,7 @@ class TensorType:
             self.shape, self.rank, self.dtype = shape, len(shape), dtype
             self.size = size = math.prod(shape)
             self.nbytes, self.is_static = size * dtype.itemsize, DYNAMIC not in shape
-            self = cls._interned.setdefault(key, self)
+            self = cast(Self, cls._interned.setdefault(key, self))
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -67,10 +67,12 @@ class LocalEmitter(Emitter[Local]):
 
     def add(self, sig: Signature, operands: Sequence[Local]) -> Sequence[Local]:
         step = (sig, tuple(map(_index_of, operands)))
-        if step not in self._steps:
-            self._steps[step] = [Local(t, self._count + i) for i, t in enumerate(sig.results)]
-            self._count += len(sig.results)
-        return self._steps[step]
+        results = self._steps.setdefault(step, [])
+        if not results:
+            for local_type in sig.results:
+                results.append(Local(local_type, self._count))
+                self._count += 1
+        return results
 
     def finish(self, results: Iterable[Local]) -> Template:
         indices = tuple([x.index for x in results])  # first, since a generator may still add steps

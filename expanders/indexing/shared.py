@@ -18,14 +18,16 @@ from layouts import Layout, Mesh, Shape, TensorType
 from layouts.shards import identity
 from layouts.types import kind_of
 
+_OF_GATHER = ("offset_dims", "collapsed_dims", *Addressing._fields[2:])
+_OF_SCATTER = ("window_dims", "inserted_dims", *Addressing._fields[2:])
+
 
 def _addressing_names(attrs: Mapping[str, Any]) -> tuple[str, ...]:
-    own = ("offset_dims", "collapsed_dims") if "offset_dims" in attrs else ("window_dims", "inserted_dims")
-    return (*own, *Addressing._fields[2:])
+    return _OF_GATHER if "offset_dims" in attrs else _OF_SCATTER
 
 
 def addressing_of(attrs: Mapping[str, Any]) -> Addressing:
-    return Addressing(*(attrs[name] for name in _addressing_names(attrs)))
+    return Addressing._make(map(attrs.__getitem__, _addressing_names(attrs)))
 
 
 def with_addressing(attrs: Mapping[str, Any], addressing: Addressing) -> dict[str, Any]:

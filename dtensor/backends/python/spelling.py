@@ -137,7 +137,7 @@ def _dot(sig: Signature, x: Term, y: Term) -> Term | None:
     if not batch[0] and len(rows) > 1:
         *stack, height = (left.shape[d] for d in rows)
         if height >= _TALL or (math.prod(stack) <= _FEW and right.nbytes <= _SMALL_BYTES):
-            row_groups = [[d] for d in rows]
+            row_groups = [(d,) for d in rows]
     has_vector = not batch[0] and len(row_groups) == 1
     left_groups = [*([d] for d in batch[0]), *(row_groups if rows or not has_vector else ()), contract[0]]
     right_groups = [*([d] for d in batch[1]), contract[1], *([columns] if columns or not has_vector else ())]

@@ -62,12 +62,14 @@ class LineReader(Reader):
                 continue
             op = block.ops[-1] if len(block.ops) == count + 1 else None
             if op and not op.regions and _is_all_of(op, line, parsed):
-                self._remember(line.key, op.sig)
+                self._remember(line.key, op.sig, number)
                 if op.sig in self._uniform:
                     shared[op.sig, line.operands] = op.results[0]
 
-    def _remember(self, key: object, sig: Signature) -> None:
+    def _remember(self, key: object, sig: Signature, number: int) -> None:
         self._seen[key] = sig
+        if sig.kind == "call":
+            self.calls.setdefault(sig, f"{self.file_name}:{number}")
         is_splat = sig.kind == "broadcast_in_dim" and not sig.operands[0].rank and self._may_share_arrays
         if is_splat or (sig.kind == "constant" and not sig.results[0].rank):
             self._uniform.add(sig)
@@ -75,7 +77,7 @@ class LineReader(Reader):
     def _take_quick_lines(self, block: Block, shared: dict[object, Value]) -> _Line | None:
         """Append each line that needs no full parse. Returns the next, if it has the look of an op."""
         values, seen, uniform, ops = self.values, self._seen, self._uniform, block.ops
-        file_name, has_places, place = self.file_name, self.locations.are_present, ""
+        file_name, has_places, place = self.file_name, bool(self.locations), ""  # true from the first line that has one
         number = parsed = self.line
         next_id = self.builder.next_id
         operands: tuple[Value, ...]
@@ -108,7 +110,7 @@ class LineReader(Reader):
                     sig = self._plain.signature(f"{head}\n{tail}" if first else head, operands)
                     if sig is None:
                         return _Line(key, operands, place, head[0] == ":")
-                    self._remember(key, sig)
+                    self._remember(key, sig, number)
                 if sig in uniform and (same := shared.get((sig, operands))):
                     values[name] = same
                 else:

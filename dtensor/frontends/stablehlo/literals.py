@@ -33,8 +33,14 @@ TOKEN = TensorType((0,), bool)
 _TENSOR = re.compile(r"tensor<((?:(?:[0-9]{1,18}|\?)x)*+)([^,]*?)(?:,.*)?>")
 _DYNAMIC_TEXT = str(DYNAMIC)
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
-_PLAIN_FLOATS = {DTYPES["float32"], DTYPES["float64"]}
-_MODEST_FLOAT = re.compile(r"dense<-?[0-9]\.[0-9]++(?:[eE](?:-[0-9]++|\+[0-2][0-9]))?>").fullmatch  # cannot overflow
+_MODEST_FLOAT = re.compile(r"dense<-?[0-9]\.[0-9]++(?:[eE](?:-[0-9]++|\+[0-2][0-9]))?>").fullmatch
+_MODEST_INTEGER = re.compile(r"dense<-?[0-9]{1,9}>").fullmatch
+_SURELY_FITS = {
+    DTYPES[f"{kind}{bits}"]: fits
+    for kind, fits in (("float", _MODEST_FLOAT), ("int", _MODEST_INTEGER))
+    for bits in (32, 64)
+}
+"""The commonest constants, which need no check of their range."""
 _SEPARATORS = str.maketrans("[](),", "     ")
 
 
@@ -66,8 +72,8 @@ def unquote(token: str) -> str:
 
 def dense_array(token: str, tensor: TensorType) -> Array:
     """The elements of `dense<...>`: an array of the tensor's shape, or a scalar if one value fills it."""
-    if tensor.dtype in _PLAIN_FLOATS and tensor.is_static and _MODEST_FLOAT(token):
-        return np.array(float(token[6:-1]), tensor.dtype)
+    if (fits := _SURELY_FITS.get(tensor.dtype)) and tensor.is_static and fits(token):
+        return np.array((float if "." in token else int)(token[6:-1]), tensor.dtype)
     require(
         token.startswith("dense<") and token != "dense<...>",
         "the values of this constant were left out when the module was printed",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 from dtensor.frontends.stablehlo.literals import unquote
@@ -17,9 +18,12 @@ class Locations(dict[str, Location | None]):
     """Maps the text of a location to its innermost frame outside any installed package, or to None."""
 
     def __init__(self, text: str) -> None:
-        self.are_present = "loc(" in text
-        self._aliases = dict(_ALIAS.findall(f"\n{text}")) if self.are_present else {}
+        self._text = text
         self._parts: dict[str, list[tuple[str, str, str]]] = {}
+
+    @functools.cached_property
+    def _aliases(self) -> dict[str, str]:
+        return dict(_ALIAS.findall(f"\n{self._text}"))
 
     def __missing__(self, text: str) -> Location | None:
         frame, path = None, None

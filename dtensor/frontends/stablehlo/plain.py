@@ -23,6 +23,7 @@ from layouts import DTensorError, TensorType
 from layouts.types import DType
 
 _NAME = re.compile(r" = ((?:stablehlo|chlo)\.(?!reduce(?!_|\(\n\) applies))(\w++))(?![^ (])", re.ASCII).match
+_CALL = re.compile(r"(?::([2-9])|) = call @(\w++)\(\n(?:, \n)*+\)", re.ASCII).fullmatch
 _VALUE = r"\[[\w:, -]*+\]|(?!(?:init|x)\b)[\w.-]++"
 # A keyword with its value or two, a scalar's value, a word, or else what does not belong in a plain line.
 _CLAUSES = re.compile(
@@ -49,6 +50,8 @@ class PlainLines:
             if type(tensor) is not TensorType or not tensor.is_static:
                 return None
         try:
+            if call := "@" in text and _CALL(text):
+                return _call_signature(call, declaration, types)
             declared, result = _declared_types(declaration)
             if (declared and declared != types) or not result.is_static:
                 return None
@@ -80,6 +83,14 @@ class PlainLines:
         return lowered
 
 
+def _call_signature(call: re.Match[str], declaration: str, types: Types) -> Signature | None:
+    taken, _, given = declaration.removesuffix("\r").partition(" -> ")
+    results = _listed_types(given if call[1] else f"({given})")
+    if _listed_types(taken) != types or len(results) != int(call[1] or 1) or not all(t.is_static for t in results):
+        return None
+    return signature("call", types, {"callee": call[2]}, results)
+
+
 @functools.lru_cache(1 << 12)
 def _attribute(text: str) -> Any:
     tokens = Tokens([text])
@@ -92,13 +103,19 @@ def _attribute(text: str) -> Any:
 def _declared_types(text: str) -> tuple[Types, TensorType]:
     """The operands' types if the text has them, and the one result's. Any other text is an error."""
     text = text.removesuffix("\r")
-    taken, arrow, given = text.partition(") -> ")
-    if arrow and taken[0] == "(":
-        return tuple(map(_one_type, taken[1:].split(", "))), _one_type(given)
+    taken, arrow, given = text.partition(" -> ")
+    if arrow:
+        return _listed_types(taken), _one_type(given)
     condition, comma, given = text.rpartition(", ")
     if comma:  # as in a select
         _one_type(condition)
     return (), _one_type(given)
+
+
+def _listed_types(text: str) -> Types:
+    if text[0] + text[-1] != "()":
+        raise ValueError
+    return tuple(map(_one_type, text[1:-1].split(", ")))
 
 
 @functools.lru_cache(1 << 12)

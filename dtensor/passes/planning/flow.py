@@ -71,20 +71,27 @@ class Node:
 
     __slots__ = ("is_view", "mesh", "op", "operands", "queued", "results", "scope", "sig", "slots", "values")
 
-    def __init__(
-        self,
-        sig: Signature,
-        operands: Sequence[Value],
-        results: Sequence[Value],
-        mesh: Mesh,
-        scope: Scope,
-        op: Op | None = None,
-        slots: Sequence[Slot] = (),
-    ) -> None:
-        self.sig, self.operands, self.results, self.mesh = sig, operands, results, mesh
-        self.scope, self.op, self.slots = scope, op, slots
-        self.values = (*operands, *results)
-        self.is_view = self.queued = False
+    sig: Signature
+    operands: Sequence[Value]
+    results: Sequence[Value]
+    values: Sequence[Value]  # the operands, then the results
+    mesh: Mesh
+    scope: Scope
+    op: Op | None
+    slots: Sequence[Slot]
+    is_view: bool
+    queued: bool
+
+
+def _node(
+    sig: Signature, operands: Sequence[Value], results: Sequence[Value], mesh: Mesh, scope: Scope, op: Op | None
+) -> Node:
+    node = Node()
+    node.sig, node.operands, node.results = sig, operands, results
+    node.mesh, node.scope, node.op = mesh, scope, op
+    node.values, node.slots = (*operands, *results), ()
+    node.is_view = node.queued = False
+    return node
 
 
 class Flow:
@@ -124,7 +131,7 @@ class Flow:
             if op.regions:
                 self._add_region_op(op, scope)
                 continue
-            append(node := Node(op.sig, op.operands, op.results, mesh, scope, op))
+            append(node := _node(op.sig, op.operands, op.results, mesh, scope, op))
             if is_view[op.sig]:
                 depth = depths.get(op.operands[0], 0) + 1 if op.operands else 0
                 if depth <= MAX_VIEW_DEPTH:
@@ -172,10 +179,12 @@ class Flow:
         self, takes: Takes, gives: Sequence[Value], scope: Scope, layout: Layout | None, may_be_partial: bool = False
     ) -> Node:
         """A tie that is not among the `nodes`."""
-        operands, slots = zip(*takes, strict=True) if takes else ((), ())
+        operands, slots = zip(*takes) if takes else ((), ())  # noqa: B905 (pairs)
         sig = self._tie_signature(types_of(operands), types_of(gives), layout, may_be_partial)
         mesh = layout.mesh if layout else self.meshes.get((gives or operands)[0], self.mesh)
-        return Node(sig, operands, gives, mesh, scope, None, slots)
+        node = _node(sig, operands, gives, mesh, scope, None)
+        node.slots = slots
+        return node
 
     def _merge_groups(self, graph: Graph, outputs: Mapping[str, Node]) -> None:
         """Make one tie of the inputs, results and relayout ops in each of the graph's `same_layout` groups."""

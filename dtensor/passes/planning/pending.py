@@ -17,7 +17,7 @@ from expanders.kernels.scalars import widen
 from layouts.types import DTYPES, kind_of
 
 SWELLING = 64  # what a broadcast swells this much costs next to nothing to reduce first
-_PRODUCTS = ("convolution", "dot_general", "multiply")
+_SCALINGS = {"convolution", "divide", "dot_general", "multiply"}
 _SHORT_RANGE = {dtype for name, dtype in DTYPES.items() if name.startswith("float") and dtype.itemsize < 4}
 _LOGARITHMS = ("log", "log_plus_one")
 
@@ -40,7 +40,7 @@ def where_pending_is_spent(nodes: Sequence[Node]) -> tuple[set[Value], set[Node]
         sig, operands = node.sig, node.operands
         if not operands:
             continue
-        if (sig.kind == "divide" and not splat(operands[1])) or (sig.kind in _PRODUCTS and not is_finite(operands)):
+        if sig.kind in _SCALINGS and not (splat(operands[1]) if sig.kind == "divide" else is_finite(operands)):
             # Times an infinity, parts that are zero or of both signs add up to NaN where their sum would not.
             spent.update(operands)
             continue
@@ -85,11 +85,12 @@ def _passes_on(node: Node, infinite: set[Value]) -> bool:
 
 
 def _roles(sig: Signature) -> _Roles:
-    is_swelling = sig.kind == "broadcast_in_dim" and sig.results[0].size >= SWELLING * sig.operands[0].size
-    only_relabels = sig.expander.is_elementwise or sig.kind in ("reshape", "transpose", "broadcast_in_dim")
-    # Parts that cancel are far larger than their sum, and scaling a float16 loss would overflow them.
-    may_overflow = sig.kind in (*_PRODUCTS, "divide") and sig.results[0].dtype in _SHORT_RANGE
-    sets = () if is_swelling or may_overflow else tuple(sig.expander.carriers(sig))
+    kind, sets = sig.kind, tuple(sig.expander.carriers(sig))
+    if kind == "broadcast_in_dim" and sig.results[0].size >= SWELLING * sig.operands[0].size:
+        sets = ()
+    elif kind in _SCALINGS and sig.results[0].dtype in _SHORT_RANGE:
+        sets = ()  # parts that cancel are far larger than their sum, and scaling a float16 loss would overflow them
+    only_relabels = sig.expander.is_elementwise or kind in ("reshape", "transpose", "broadcast_in_dim")
     roles = sig.memo[_Roles] = _roles_of(sets, len(sig.operands), only_relabels)
     return roles
 

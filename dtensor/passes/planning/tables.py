@@ -36,14 +36,14 @@ class Tables:
         Each end varies along its entry of `axes`, or not at all if that is `rank`.
         """
         indices = list(map(_index, ends, axes, itertools.repeat(rank)))
-        costs = []
+        total: Array | None = None
         for i in range(paid, len(ends)):
-            routes = [
-                self._prices(whole, ends[j].distinct, ends[i].distinct, weight)[indices[j], indices[i]]
-                for j in range(i)
-            ]
-            costs.append(functools.reduce(np.minimum, routes))
-        total: Array = functools.reduce(np.add, costs)
+            cheapest: Array | None = None
+            for j in range(i):
+                cost = self._prices(whole, ends[j].distinct, ends[i].distinct, weight)[indices[j], indices[i]]
+                cheapest = cost if cheapest is None else np.minimum(cheapest, cost)
+            total = cheapest if total is None else total + cheapest
+        assert total is not None
         return total
 
     def _price_matrix(

@@ -10,7 +10,6 @@ import copy
 import functools
 import heapq
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -29,7 +28,6 @@ MAX_ROUNDS = 40
 STABLE_ROUNDS = 4
 
 _EVERY = slice(None)
-_NONES = itertools.repeat(None)
 _least = np.minimum.reduce
 
 
@@ -85,7 +83,7 @@ class _Elimination:
     """A variable counts among its own `neighbours`. Its width is the size of a table over them."""
 
     def __init__(self, sizes: Sequence[int], factors: Iterable[Factor]) -> None:
-        self.size_of = sizes.__getitem__
+        self.sizes = sizes
         self.steps: list[tuple[int, Sequence[int], Array]] = []
         self.factors = dict(enumerate(factors))
         self.numbers = itertools.count(len(self.factors))
@@ -99,7 +97,12 @@ class _Elimination:
         self.heap = sorted(zip(self.widths.values(), self.widths, strict=True))
 
     def _width(self, near: set[int]) -> int:
-        return math.prod(map(self.size_of, near)) if len(near) < 64 else 1 << 64
+        if len(near) >= 64:
+            return 1 << 64
+        width = 1
+        for v in near:
+            width *= self.sizes[v]
+        return width
 
     def run(self, max_table: int) -> int | None:
         """Eliminate variables, narrowest first. Returns the first that is too wide, if any."""
@@ -129,9 +132,12 @@ class _Elimination:
     def _eliminate(self, v: int) -> None:
         """Replace the variable's factors by one over its neighbours."""
         scope, total = sorted(self.neighbours[v]), None
-        for own, table in filter(None, map(self.factors.pop, self.touching[v], _NONES)):
+        for number in self.touching[v]:
+            if number not in self.factors:
+                continue
+            own, table = self.factors.pop(number)
             if len(own) < len(scope):
-                table = table[tuple(map(dict.fromkeys(own, _EVERY).get, scope))]
+                table = table[tuple([_EVERY if u in own else None for u in scope])]
             total = table if total is None else total + table
         assert total is not None
         self.steps.append((v, scope, total))
@@ -144,7 +150,7 @@ class _Elimination:
 
     def shrink(self, v: int) -> None:
         """Cut the tables to the variable's size, which has been lowered. With one choice left, it is gone."""
-        size = self.size_of(v)
+        size = self.sizes[v]
         for i in filter(self.factors.__contains__, self.touching[v]):
             scope, table = self.factors[i]
             axis = scope.index(v)

@@ -14,7 +14,7 @@ from expanders.core.signature import Signature
 def merge_broadcasts(builder: Builder, sig: Signature, operands: Sequence[Value]) -> Sequence[Value] | None:
     (x,), dims = operands, sig.attrs["dims"]
     if x.op and x.op.sig.kind == "broadcast_in_dim":
-        return [builder.broadcast(x.op.operands[0], sig.attrs["shape"], [dims[d] for d in x.op.attrs["dims"]])]
+        return [builder.broadcast(x.op.operands[0], sig.attrs["shape"], map(dims.__getitem__, x.op.attrs["dims"]))]
     return operands if x.type is sig.results[0] and dims == tuple(range(x.rank)) else None
 
 

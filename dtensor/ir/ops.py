@@ -104,13 +104,19 @@ def new_op(
 ) -> Op:
     """An op with fresh results. This is a function because a class with an `__init__` is a third slower to call."""
     op = Op()
-    op.sig, op.operands, op.id = sig, operands, id
-    op.location, op.cluster = location, cluster
-    op.regions, op.origin = regions, origin
+    op.sig = sig
+    op.operands = operands
+    op.id = id
+    op.location = location
+    op.cluster = cluster
+    op.regions = regions
+    op.origin = origin
     types = sig.results
     if len(types) == 1:
         x = _new(Value)
-        x.type, x.op, x.label = types[0], op, ""
+        x.type = types[0]
+        x.op = op
+        x.label = ""
         op.results = (x,)
     else:
         op.results = tuple(map(Value, types, [op] * len(types)))

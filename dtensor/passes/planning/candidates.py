@@ -113,12 +113,26 @@ def _price(
     firm: int,
 ) -> Candidates:
     """`plain` is `known` without detours. It says how far the op has to be divided."""
-    sig, enough = node.sig, 0.0
+    enough = 0.0
     if plain and [x.dims for x in plain] != [x.dims for x in known]:
         enough = _undetoured_flops(node, plain)
     strategies, prices = _offers(node, known, model.must_divide and not enough, firm)
     if not prices:
         return candidates_of(tuple(strategies), ())
+    return _weighed(node, strategies, prices, model, variant, demanded, enough)
+
+
+def _weighed(
+    node: Node,
+    strategies: Sequence[Strategy],
+    prices: Sequence[Price],
+    model: CostModel,
+    variant: str | None,
+    demanded: Layout | None,
+    enough: float,
+) -> Candidates:
+    """The strategies that could win, with their costs. One that runs no more than `enough` FLOPs is divided."""
+    sig = node.sig
     costs = [flops * model.per_flop + (model.of_traffic(traffic) if traffic else 0) for flops, traffic in prices]
     if variant or sig.expander.flops:
         kept = [i for i, strategy in enumerate(strategies) if strategy.variant == variant] or range(len(costs))

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from dtensor.frontends.numpy import Trace, Tracer, active, as_value, current, emit, lift, refusal, staged
 from dtensor.frontends.numpy.operands import broadcast, specimen
 from dtensor.frontends.numpy.tracer import is_weak
-from dtensor.ir.ops import Block, Value
+from dtensor.ir.ops import Block, Value, new_value
 from dtensor.sharded import ShardedArray
 from expanders.core.emitter import Operand
 from expanders.resources import Status, unreadable
@@ -177,7 +177,7 @@ class Variable(Operand):
         from dtensor.backends.arguments import as_array, require_type
 
         self._require_untraced("load", "assign")
-        target = Value(self.type, None, self.name or "of the variable")
+        target = new_value(self.type, None, self.name or "of the variable")
         if isinstance(value, ShardedArray):
             require_type(value, target.name, self.type)
             layout = self.layout or value.layout.reduced()

@@ -111,8 +111,8 @@ def _misfit(first: list[Axes], second: list[Axes]) -> tuple[Axis, int] | None:
                     return (a, b.size) if a.size > b.size else (b, a.size)
                 low, high = (a, b) if a.before < b.before else (b, a)
                 return low, 1 if high.before % low.before else high.before // low.before
-    for held, wanted in zip(first[:-1], second[:-1], strict=True):
-        for a, b in zip(held, wanted, strict=False):
+    for d, held in enumerate(first[:-1]):
+        for a, b in zip(held, second[d], strict=False) if held and second[d] else ():
             if a.size != b.size:
                 return a if a.size > b.size else b, math.gcd(a.size, b.size)
     return None

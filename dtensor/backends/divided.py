@@ -11,7 +11,7 @@ import numpy as np
 from dtensor.backends.arguments import as_array, require_type
 from dtensor.backends.engine import Engine, T, Visitor
 from dtensor.backends.lowering.members import positions_in, stacked_layout
-from dtensor.ir.ops import Value
+from dtensor.ir.ops import Value, new_value
 from dtensor.sharded import ShardedArray, shard
 from layouts import Array, Axes, Layout, Mesh, TensorType
 from layouts.shards import unpack
@@ -67,7 +67,7 @@ def run_divided(
 
 def place_for(program: Program, array: Array, layout: Layout, engine: str) -> ShardedArray:
     """`array` on the devices of `engine`, as runs of `program` take it."""
-    union, whole = program.plain.mesh, Value(TensorType(array.shape, array.dtype))
+    union, whole = program.plain.mesh, new_value(TensorType(array.shape, array.dtype))
     held = layout if layout.mesh is union else stacked_layout(union, layout.rank)
     return _unstacked(shard(_stacked(array, whole, layout, union, False), held, engine), whole.type, layout)
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Function, Op, Value, new_op
+from dtensor.ir.ops import Block, Function, Op, Value, new_op, new_value
 from dtensor.ir.trees import Tree
 from dtensor.plan import Plan
 from expanders.control import RegionOp
@@ -119,7 +119,7 @@ def from_networkx(net: nx.DiGraph[Any]) -> Graph:
                 block.results = [*block.results, *operands]
                 continue
             if data["kind"] == "input":
-                given[key] = [Value(_types(data)[0], None, "" if data.get("parent") else str(key))]
+                given[key] = [new_value(_types(data)[0], None, "" if data.get("parent") else str(key))]
                 block.args += given[key]
             else:
                 regions = tuple(blocks.get((key, r)) or Block() for r in range(data.get("regions", 0)))

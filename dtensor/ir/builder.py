@@ -8,7 +8,7 @@ from typing import Any
 
 from dtensor.ir.devices import cluster_on, nested
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Cluster, Function, Location, Value, new_op
+from dtensor.ir.ops import Block, Cluster, Function, Location, Value, new_op, new_value
 from dtensor.ir.trees import Tree
 from dtensor.limits import MAX_NESTING
 from expanders.core.emitter import Emitter, types_of
@@ -38,7 +38,7 @@ class Builder(Emitter[Value]):
         self._depth = 0
 
     def input(self, name: str, value_type: TensorType) -> Value:
-        value = self.label(Value(value_type), name)
+        value = self.label(new_value(value_type), name)
         self.body.args.append(value)
         return value
 
@@ -78,7 +78,7 @@ class Builder(Emitter[Value]):
 
     def region(self, types: Iterable[TensorType], build: RegionBuilder) -> Block:
         """The block that `build(*arguments)` fills."""
-        with self.inside(Block(Value(t) for t in types)) as block:
+        with self.inside(Block(new_value(t) for t in types)) as block:
             block.results = list(build(*block.args))
         return block
 

@@ -11,7 +11,6 @@ from expanders.core.emitter import Operand
 from expanders.core.signature import Signature
 from layouts import Layout, Mesh, TensorType
 
-_new = object.__new__
 sig_of, results_of, regions_of = map(operator.attrgetter, ("sig", "results", "regions"))
 """For `map`, which is several times as quick as a loop."""
 
@@ -44,8 +43,8 @@ class Value(Operand):
 
     __slots__ = ("label", "op")
 
-    def __init__(self, value_type: TensorType, op: Op | None = None, label: str = "") -> None:
-        self.type, self.op, self.label = value_type, op, label
+    op: Op | None
+    label: str
 
     @property
     def name(self) -> str:
@@ -93,6 +92,13 @@ class Op:
         return self.name
 
 
+# These two are functions because a class with an `__init__` is a third slower to call.
+def new_value(value_type: TensorType, op: Op | None = None, label: str = "") -> Value:
+    x = Value()
+    x.type, x.op, x.label = value_type, op, label
+    return x
+
+
 def new_op(
     sig: Signature,
     operands: Sequence[Value],
@@ -102,7 +108,7 @@ def new_op(
     regions: tuple[Block, ...] = (),
     origin: Op | Move | None = None,
 ) -> Op:
-    """An op with fresh results. This is a function because a class with an `__init__` is a third slower to call."""
+    """An op with fresh results."""
     op = Op()
     op.sig = sig
     op.operands = operands
@@ -112,14 +118,14 @@ def new_op(
     op.regions = regions
     op.origin = origin
     types = sig.results
-    if len(types) == 1:
-        x = _new(Value)
+    if len(types) == 1:  # as nearly all have, so `new_value` is spelled out
+        x = Value()
         x.type = types[0]
         x.op = op
         x.label = ""
         op.results = (x,)
     else:
-        op.results = tuple(map(Value, types, [op] * len(types)))
+        op.results = tuple(map(new_value, types, [op] * len(types)))
     return op
 
 

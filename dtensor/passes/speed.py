@@ -6,7 +6,10 @@ import contextlib
 import gc
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from _typeshed import SupportsGetItem
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -24,7 +27,7 @@ def gc_paused() -> Iterator[None]:
             gc.enable()
 
 
-def picked(table: Mapping[K, V], keys: Sequence[K]) -> tuple[V, ...]:
+def picked(table: SupportsGetItem[K, V], keys: Sequence[K]) -> tuple[V, ...]:
     """The entry for each key. The few keys of a common op are spelled out, which is twice as quick."""
     count = len(keys)
     if count == 2:

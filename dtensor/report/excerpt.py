@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from dtensor.ir.aliases import is_handle
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Op, Value, new_op
+from dtensor.ir.ops import Block, Op, Value, new_op, new_value
 from dtensor.ir.trees import Tree
 from dtensor.passes.planning.flow import Node
 from dtensor.report.origins import Origins, annotation_of, output_index
@@ -44,7 +44,7 @@ class Excerpt:
         became: dict[Node, Value | int] = {}
 
         def enter(x: Value, layout: Layout | None) -> Value:
-            body.args.append(Value(x.type, None, x.name or f"#{len(body.args)}"))
+            body.args.append(new_value(x.type, None, x.name or f"#{len(body.args)}"))
             annotations[body.args[-1].name] = layout
             return body.args[-1]
 

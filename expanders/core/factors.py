@@ -267,17 +267,20 @@ def _propose(mesh: Mesh, known: tuple[Factors, ...], options: ManyOptions, asked
 @functools.cache
 def _settled(tensors: tuple[Factors, ...], mesh: Mesh, options: ManyOptions) -> ManyOptions:
     """Both rules in one step: every dimension gets all the choices of its factor."""
-    choices = _factor_choices(tensors, options).get
-    return tuple([Options.of(mesh, map(choices, factors, x.dims)) for factors, x in zip(tensors, options)])  # noqa: B905
+    choices, settled = _factor_choices(tensors, options).get, []
+    for i, x in enumerate(options):
+        dims = tuple(map(choices, tensors[i], x.dims))
+        settled.append(x if dims == x.dims else Options.of(mesh, dims))
+    return tuple(settled)
 
 
 @functools.cache
 def _steady(tensors: tuple[Factors, ...], options: ManyOptions, dear: frozenset[int]) -> int:
     among = -1
-    for factors, x in zip(tensors, options, strict=True):
+    for i, factors in enumerate(tensors):
         if None in factors or dear:
-            for factor, proposed in zip(factors, x.dims, strict=True):
-                if proposed and (factor is None or factor in dear):
+            for dim, proposed in enumerate(options[i].dims):
+                if proposed and (factors[dim] is None or factors[dim] in dear):
                     among &= ~proposed_bits(proposed)
     return uncontested_axes(_factor_choices(tensors, options).values(), among)
 

@@ -65,8 +65,12 @@ def proposed_bits(choices: Choices) -> int:
 
 def uncontested_axes(slots: Iterable[Choices], among: int = -1) -> int:
     """The bits of the axes `among` some that only one slot has, at the head of all its choices."""
+    return _uncontested(tuple(filter(None, slots)), among)
+
+
+@functools.cache
+def _uncontested(slots: tuple[Choices, ...], among: int) -> int:
     seen = found = 0
-    slots = [slot for slot in slots if slot]
     for slot in slots:
         bits = proposed_bits(slot)
         among, seen = among & ~(seen & bits), seen | bits

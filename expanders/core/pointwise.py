@@ -14,7 +14,9 @@ from expanders.core.expander import ManyOptions, Price, Strategy
 from expanders.core.factors import FactorExpander, Linearity, Rule
 from expanders.core.options import Options, join, uncontested_axes
 from expanders.core.signature import Signature
+from expanders.core.template import Template
 from layouts import Layout, Mesh
+from layouts.layout import local_types
 
 Linear = Callable[[Signature], Linearity]
 
@@ -51,8 +53,15 @@ class PointwiseExpander(FactorExpander):
     def carriers(self, sig: Signature) -> Sequence[tuple[int, ...]]:
         return [carriers for _, carriers in self.linear(sig)] if self.linear else ()
 
-    def is_one_local_op(self, sig: Signature, strategy: Strategy) -> bool:
-        return True
+    def template(self, sig: Signature, strategy: Strategy) -> Template:
+        template: Template | None = sig.memo.get(strategy)
+        if template is None:
+            operands, result = (
+                local_types(strategy.operands, sig.operands),
+                strategy.results[0].local_type(sig.results[0]),
+            )
+            template = sig.memo[strategy] = Template.of(Signature(self, sig.attrs, operands, (result,)))
+        return template
 
 
 @functools.cache

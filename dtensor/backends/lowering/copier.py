@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dtensor.ir.builder import Builder
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Op, Value, new_op
+from dtensor.ir.ops import Block, Op, Value, new_op, new_value
 from dtensor.ir.trees import Tree
 from dtensor.passes.rewriting.dead_code import remove_dead_code
 from dtensor.program import Program
@@ -70,8 +70,8 @@ class Copier(Builder, abc.ABC):
     def lowered(self, mesh: Mesh, inputs: Sequence[Port], outputs: Sequence[Port]) -> Program:
         """The program of `body`. Its graph has only the inputs and the results."""
         remove_dead_code(self.body)
-        border = Block(Value(port.whole, None, port.name) for port in inputs)
-        border.results = [Value(port.whole) for port in outputs]
+        border = Block(new_value(port.whole, None, port.name) for port in inputs)
+        border.results = [new_value(port.whole) for port in outputs]
         trees = Tree.flat(len(inputs)), Tree.flat(len(outputs))
         graph = Graph(border, *trees, 0, self.program.graph.name, mesh, names={x.name: x for x in border.args})
         return self.program.lowered_to(graph, self.body, [p.layout for p in inputs], [p.layout for p in outputs])

@@ -16,7 +16,7 @@ import numpy as np
 
 from dtensor.backends.lowering.copier import Copier, Port, ports_of
 from dtensor.backends.lowering.members import UnionEmitter, on_union, stacked_layout, union_of
-from dtensor.ir.ops import Block, Op, Value
+from dtensor.ir.ops import Block, Op, Value, new_value
 from dtensor.program import Program
 from expanders.core.fabric import DeviceOp
 from expanders.core.template import Local, Template
@@ -39,7 +39,7 @@ class _MeshLowering(Copier):
     def run(self) -> Program:
         source = self.program.body
         inputs, outputs = ([self.stacked(port) for port in side] for side in ports_of(self.program))
-        self.body.args = [Value(port.shard, None, port.name) for port in inputs]
+        self.body.args = [new_value(port.shard, None, port.name) for port in inputs]
         shards = [self.reshape(new, old.shape) for new, old in zip(self.body.args, source.args, strict=True)]
         results = zip(self.inline(source, shards), outputs, strict=True)
         self.body.results = [self.reshape(x, port.shard.shape) for x, port in results]

@@ -15,7 +15,7 @@ import numpy as np
 from dtensor.backends.lowering.copier import Copier, Port, ports_of
 from dtensor.backends.lowering.members import union_of
 from dtensor.ir.aliases import accesses, handle_sources, is_handle
-from dtensor.ir.ops import Block, Op, Value, has_effects, inputs_of
+from dtensor.ir.ops import Block, Op, Value, has_effects, inputs_of, new_value
 from dtensor.program import Program
 from expanders.core.signature import Signature
 from expanders.resources import ResourceOp, Status, contents_type, unreadable
@@ -59,10 +59,10 @@ class _StateLowering(Copier):
     def run(self) -> PureProgram:
         source, (inputs, outputs) = self.program.body, ports_of(self.program)
         everywhere = Layout.whole(union_of(self.program.plan.clusters), 1)
-        self.body.args = [Value(_plain(x.type), None, x.label) for x in source.args]
+        self.body.args = [new_value(_plain(x.type), None, x.label) for x in source.args]
         inputs = [port._replace(whole=_plain(port.whole)) for port in inputs]
         variables = {i: x for i, x in enumerate(source.args) if is_handle(x)}
-        statuses = Value(CODE.with_shape([len(variables)]), None, "variable_statuses")
+        statuses = new_value(CODE.with_shape([len(variables)]), None, "variable_statuses")
         self.body.args.append(statuses)
         inputs.append(Port(statuses.type, everywhere, statuses.label))
         for n, (i, x) in enumerate(variables.items()):

@@ -13,7 +13,7 @@ from dtensor.frontends.numpy.context import active, current, refusal
 from dtensor.frontends.numpy.operands import Tensor, as_value, cast, drop_dims, dtype_of, insert_dims, lift, specimen
 from dtensor.frontends.numpy.tracer import Tracer, is_weak
 from dtensor.frontends.numpy.tracing import as_tracer, map_leaves, stand_in_for
-from dtensor.ir.ops import Block, Value
+from dtensor.ir.ops import Block, Value, new_value
 from dtensor.ir.trees import Tree
 from layouts import DTensorError, TensorType
 
@@ -140,7 +140,7 @@ def _loop(
     types = [(x.type, x.weak) for x in first]
     names = dict(trace.names)
     while True:  # a carry that starts as a Python number takes the dtype that the body gives it
-        with trace.inside(Block(Value(tensor) for tensor, _ in types)) as step:
+        with trace.inside(Block(new_value(tensor) for tensor, _ in types)) as step:
             carries = _wrapped(step.args, types)
             returned = _leaves(tree, body(tree.unflatten(carries)), "the carry that the loop's body returns")
             settled = [
@@ -153,7 +153,7 @@ def _loop(
         types, trace.names = settled, dict(names)
     operands = [as_value(x, tensor.dtype) for x, (tensor, _) in zip(first, types, strict=True)]
     operands += outputs(step) if outputs else []
-    with trace.inside(Block(Value(x.type) for x in operands)) as test:
+    with trace.inside(Block(new_value(x.type) for x in operands)) as test:
         proceed = condition(tree.unflatten(_wrapped(test.args, types)))
         _require_scalar(proceed, "the loop's condition", "biuf")
         test.results = [as_value(proceed, bool)]
@@ -205,7 +205,7 @@ class _Scan:
 
     def _buffers(self, step: Block) -> list[Value]:
         trace = active()
-        buffers = [Value(row.type.with_dim(0, self.count)) for row in self.rows]
+        buffers = [new_value(row.type.with_dim(0, self.count)) for row in self.rows]
         step.args += buffers
         with trace.inside(step):
             filled = [

@@ -9,7 +9,7 @@ from typing import Any
 
 from dtensor.frontends.numpy.context import Trace, current, refusal
 from dtensor.frontends.numpy.tracing import as_tracer, stand_in_for
-from dtensor.ir.ops import Block, Function, Value
+from dtensor.ir.ops import Block, Function, Value, new_value
 from dtensor.ir.trees import Tree
 from layouts import DTensorError, Mesh
 
@@ -106,7 +106,7 @@ def _region(trace: Trace, build: Callable[[], Any]) -> tuple[Block, Tree, list[b
 
 def _close(block: Block) -> list[Value]:
     """Make arguments of the outer values that `block` uses, and return those values."""
-    arguments = {x: Value(x.type) for x in block.captures()}
+    arguments = {x: new_value(x.type) for x in block.captures()}
     block.args = list(arguments.values())
     for inner in [block, *(region for op in block.walk() for region in op.regions)]:
         inner.results = [arguments.get(x, x) for x in inner.results]

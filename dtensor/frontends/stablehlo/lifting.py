@@ -12,7 +12,7 @@ import numpy as np
 
 from dtensor.frontends.stablehlo.batching import SCALAR_OPERANDS, batched
 from dtensor.ir.builder import Builder
-from dtensor.ir.ops import Block, Op, Value
+from dtensor.ir.ops import Block, Op, Value, new_value
 from dtensor.passes.rewriting.refine import constant_of
 from expanders.core.body import Body
 from expanders.core.emitter import Emitter, Operand
@@ -134,7 +134,7 @@ class Lifter(Emitter[Lifted]):
 
     def _trial(self, region: Block, arguments: Sequence[tuple[Lifted, Axes]]) -> tuple[Block, list[Lifted]]:
         """A new block for `region`, with arguments like the given values that differ over the given axes."""
-        block = Block(Value(x.type.with_shape(sizes(axes) + x.shape)) for x, axes in arguments)
+        block = Block(new_value(x.type.with_shape(sizes(axes) + x.shape)) for x, axes in arguments)
         with self.builder.inside(block):
             return block, self.run(
                 region, [Lifted(x, axes) for x, (_, axes) in zip(block.args, arguments, strict=True)]

@@ -11,7 +11,7 @@ from dtensor.frontends.stablehlo.shardings import Meshes
 from dtensor.frontends.stablehlo.statement import Statement, integers
 from dtensor.frontends.stablehlo.tokens import Attributes, Tokens, Type
 from dtensor.ir.builder import Builder
-from dtensor.ir.ops import Block, Location, Value
+from dtensor.ir.ops import Block, Location, Value, new_value
 from dtensor.limits import MAX_OPS
 from dtensor.passes.rewriting.refine import Deferred
 from expanders.core.signature import Signature, require
@@ -76,7 +76,11 @@ class Reader(Tokens):
         outer_names = len(self.values)
         with self.builder.inside(Block()) as block:
             for i, (name, value_type) in enumerate(arguments):
-                values = [Value(value_type)] if type(value_type) is TensorType else [*map(Value, leaves([value_type]))]
+                values = (
+                    [new_value(value_type)]
+                    if type(value_type) is TensorType
+                    else [*map(new_value, leaves([value_type]))]
+                )
                 block.args += values
                 if i < len(attrs):
                     values = constrain(self.builder, self.meshes, values, attrs[i])

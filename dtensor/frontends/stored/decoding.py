@@ -14,7 +14,7 @@ import numpy as np
 
 from dtensor.frontends.stored import records
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Cluster, Function, Location, Value, new_op
+from dtensor.ir.ops import Block, Cluster, Function, Location, Value, new_op, new_value
 from dtensor.ir.trees import Tree
 from dtensor.limits import MAX_NESTING, MAX_RANK
 from dtensor.variable import Variable
@@ -86,7 +86,7 @@ class Decoder:
         for number, label in record.labels.items():
             self.value(number).label = label
         names = {
-            name: Value(tensor_type(x), None, name) if isinstance(x, str) else self.value(x)
+            name: new_value(tensor_type(x), None, name) if isinstance(x, str) else self.value(x)
             for name, x in record.names.items()
         }
         inputs = {x.label: x for x in body.args if x.label}
@@ -126,7 +126,7 @@ class Decoder:
 
     def _block(self, record: records.BlockRecord, depth: int) -> Block:
         require(depth <= MAX_NESTING, f"regions nest over {MAX_NESTING} deep", "Flatten the program.")
-        block = Block(self._define(number, Value(tensor_type(text))) for number, text in record.args)
+        block = Block(self._define(number, new_value(tensor_type(text))) for number, text in record.args)
         for x in record.ops:
             op = new_op(
                 row(self.signatures, x.signature, "signature"),

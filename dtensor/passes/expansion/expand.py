@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dtensor.ir.ops import Block, Move, Op, Value, new_op
+from dtensor.ir.ops import Block, Move, Op, Value, new_op, new_value
 from dtensor.passes.expansion.buckets import bucket_all_reduces
 from dtensor.passes.planning.flow import Scope, only_slices
-from dtensor.passes.speed import gc_paused, spliced
+from dtensor.passes.speed import gc_paused, picked, spliced
 from dtensor.plan import Plan
 from dtensor.program import Program
 from expanders.core.expander import Strategy, view_strategy
@@ -42,7 +42,7 @@ class _Expansion:
 
     def block(self, scope: Scope) -> Block:
         plan, shards, at_hand, source, made = self.plan, self.shards, self.at_hand, scope.block, self.plan.made
-        block = Block([Value(made[x].local_type(x.type), None, x.label) for x in source.args])
+        block = Block([new_value(made[x].local_type(x.type), None, x.label) for x in source.args])
         self.define(source.args, block.args)
         ops = self.open[scope] = []
         strategies, drops = plan.strategies, plan.drops
@@ -173,7 +173,7 @@ class _Expansion:
             return op.results
         is_shared = scope and len(template.steps) > 1
         for sig, indices in template.steps:
-            operands = list(map(values.__getitem__, indices))
+            operands = picked(values, indices)
             key = (sig, scope, cluster, *operands) if is_shared and not sig.expander.has_effects else None
             made = key and self.seen.get(key)
             if not made:
@@ -183,7 +183,7 @@ class _Expansion:
                 if key:
                     self.seen[key] = made
             values += made
-        return list(map(values.__getitem__, template.results))
+        return picked(values, template.results)
 
 
 def _encloses(outer: Scope, inner: Scope | None) -> bool:

@@ -91,5 +91,9 @@ def _axes_of(sig: Signature, known: ManyOptions, takes_fixed: bool) -> tuple[int
 
 @functools.cache
 def _uneven(options: Options, tensor: TensorType) -> int:
-    dims = zip(options.dims, tensor.shape, strict=True)
-    return bits_of(sum([axes for choices, size in dims for axes in choices if size % group_size(axes)], ()))
+    bits = 0
+    for dim, choices in enumerate(options.dims):
+        for axes in choices:
+            if tensor.shape[dim] % group_size(axes):
+                bits |= bits_of(axes)
+    return bits

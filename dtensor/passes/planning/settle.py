@@ -119,7 +119,7 @@ class Problem:
             for i, layouts in enumerate(gives):
                 made[node.results[i]] = (variable if layouts.varies else FIXED, layouts)
             is_at_top = node.scope is root and (node.op or not self.flow.homes)
-            for i in reversed(range(len(takes))):
+            for i in range(len(takes) - 1, -1, -1):
                 x, layouts = node.operands[i], takes[i]
                 if x not in at_stake:
                     continue

@@ -14,7 +14,7 @@ import numpy as np
 
 from dtensor.ir.builder import Builder
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Function, Location, Op, Value
+from dtensor.ir.ops import Block, Function, Location, Op, Value, new_value
 from dtensor.ir.verifier import all_compatible, compatible
 from dtensor.limits import MAX_NESTING, MAX_OPS
 from dtensor.passes.speed import gc_paused
@@ -185,7 +185,7 @@ class Refiner:
         self, region: Block, types: list[TensorType], values: Values, fixed: Mapping[int, Value] | None = None
     ) -> Block:
         location = self.builder.location
-        with self.builder.inside(Block(map(Value, types))) as block:
+        with self.builder.inside(Block(map(new_value, types))) as block:
             values.update({x: (fixed or {}).get(i, block.args[i]) for i, x in enumerate(region.args)})
             block.results = self.run(region, values, location)
         self.builder.location = location

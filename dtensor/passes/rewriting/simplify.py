@@ -9,9 +9,10 @@ from typing import NamedTuple
 from dtensor.ir.builder import Builder
 from dtensor.ir.devices import nested
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Block, Cluster, Op, Value, new_op
+from dtensor.ir.ops import Block, Cluster, Op, Value, new_op, new_value
 from dtensor.ir.verifier import compatible
 from dtensor.limits import MAX_OPS
+from dtensor.passes.rewriting import ranges, windows
 from dtensor.passes.rewriting.dead_code import remove_dead_code
 from dtensor.passes.rewriting.folding import FOLDER, NEVER_FOLDED
 from dtensor.passes.rewriting.idioms import IDIOMS
@@ -19,7 +20,6 @@ from dtensor.passes.rewriting.inliner import Callee, Inliner
 from dtensor.passes.rewriting.loops import hoist_invariants, steady_reads, trip_count
 from dtensor.passes.rewriting.sink_writes import sink_resource_writes
 from dtensor.passes.rewriting.splits import merge_siblings
-from dtensor.passes.rewriting.windows import align_windows
 from dtensor.passes.speed import gc_paused, picked
 from expanders.core.emitter import types_of
 from expanders.core.signature import Literal, Signature, Types, signature
@@ -61,8 +61,10 @@ def simplify(graph: Graph, steps: Step = EVERY_STEP) -> Graph:
             if Step.DEAD_CODE in steps:
                 remove_dead_code(simplified.body)
         if Step.IDIOMS in steps:
-            align_windows(simplified.body)
-            merge_siblings(simplified.body)
+            if not rewriter.kinds.isdisjoint(windows.KINDS):
+                windows.align_windows(simplified.body)
+            if not rewriter.kinds.isdisjoint(ranges.KINDS):
+                merge_siblings(simplified.body)
     return simplified
 
 
@@ -103,6 +105,7 @@ class _Rewriter(Builder):
         self.seen: dict[object, Sequence[Value]] = {} if Step.CSE in steps else _Forgetful()
         self.reads: dict[TensorType, dict[object, Sequence[Value]]] = {}  # since the last write to a handle of a type
         self.has_parallel_regions = self.has_variables = False
+        self.kinds: set[str] = set()  # of the pure ops that were added
         self.constants: set[Value] = set()
         self.splats: dict[Value, Value] = {}  # from the broadcast of a scalar to that scalar
         self.named: dict[Value, list[str]] = {}
@@ -238,6 +241,7 @@ class _Rewriter(Builder):
             self.next_id += 1
         op = new_op(sig, operands, keep_id, self.location, self.cluster)
         self.block.ops.append(op)
+        self.kinds.add(kind)
         if kind == "constant":
             self.constants.add(op.results[0])
         elif kind == "broadcast_in_dim" and not sig.operands[0].rank and self.idioms:
@@ -297,7 +301,7 @@ class _Rewriter(Builder):
     def copy_region(
         self, region: Block, fixed: dict[int, Value], renaming: Renaming, callers: tuple[str, ...], site: _Site | None
     ) -> Block:
-        renaming.update({x: fixed.get(i) or Value(x.type) for i, x in enumerate(region.args)})
+        renaming.update({x: fixed.get(i) or new_value(x.type) for i, x in enumerate(region.args)})
         known, location, cluster = len(self.seen), self.location, self.cluster
         self.reads.clear()
         with self.inside(Block(renaming[x] for i, x in enumerate(region.args) if i not in fixed)) as block:

@@ -15,18 +15,16 @@ from expanders.windows.pooling import window_spans
 
 _SMALL_PART = 4  # a crop this much smaller stays: spreading it over every device would widen the halos
 _CROPPABLE = ("convolution", "reduce_window")
-_KINDS = frozenset({*_CROPPABLE, "select_and_scatter", "padded_select_and_scatter"})
+KINDS = frozenset({*_CROPPABLE, "select_and_scatter", "padded_select_and_scatter"})
 
 
 def align_windows(body: Block) -> None:
-    if _KINDS.isdisjoint([sig.kind for sig in body.signatures()]):
-        return
     blocks = [body, *(region for op in body.walk() for region in op.regions)]
     uses = Counter(x for block in blocks for user in (block.results, *(op.operands for op in block.ops)) for x in user)
     for block in blocks:
         own = set(block.ops)
         block.ops = [op for op in block.ops if not (op.kind in ranges.KINDS and _fold_crop(op, own, uses))]
-        _share_halos([op for op in block.ops if op.kind in _KINDS])
+        _share_halos([op for op in block.ops if op.kind in KINDS])
 
 
 def _spans(op: Op) -> dict[int, Span]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from expanders.core.expander import Expander
 from expanders.core.registry import register
 from expanders.core.same_layout import SameLayout
-from expanders.core.signature import require
+from expanders.core.signature import Signature, require
 from expanders.core.template import Local, LocalEmitter, Template, Traffic, record
 from expanders.exchange import reblock
 from layouts import Axes, Layout, Shape, TensorType, group_size
@@ -23,7 +24,7 @@ def _infer(x: TensorType, layout: Layout, source: Layout | None = None) -> Tenso
     return x
 
 
-register(
+_RELAYOUT = register(
     SameLayout(
         "relayout",
         _infer,
@@ -69,10 +70,11 @@ def relayout(emit: LocalEmitter, x: Local, whole: TensorType, source: Layout, ta
 
 @functools.cache
 def relayout_template(whole: TensorType, source: Layout, target: Layout) -> Template:
-    def body(emit: LocalEmitter, x: Local) -> list[Local]:
+    def body(emit: LocalEmitter, x: Local) -> Sequence[Local]:
         x = relayout(emit, x, whole, source, target)
-        is_slice = {step.kind for step in route(source, target).steps} <= {"all_scatter"}
-        return [x if is_slice else emit.op("relayout", x, layout=target, source=source)]
+        if {step.kind for step in route(source, target).steps} <= {"all_scatter"}:
+            return [x]
+        return emit.add(Signature(_RELAYOUT, {"layout": target, "source": source}, (x.type,), (x.type,)), [x])
 
     return record([whole], [source], body)
 
@@ -124,7 +126,7 @@ def _emit_step(emit: LocalEmitter, x: Local, step: Step, pending: str, becomes: 
     (cut,) = step.splits + step.joins
     attrs: dict[str, Any] = {"reduction": pending} if step.kind == "reduce_scatter" else {}
     if cut.outer == 1:
-        return emit.op(step.kind, x, dim=cut.dim, axes=cut.axes, **attrs)
+        return emit.apply(step.kind, (x,), {"dim": cut.dim, "axes": cut.axes, **attrs})[0]
     before, size, after = x.shape[: cut.dim], x.shape[cut.dim], x.shape[cut.dim + 1 :]
     x = emit.reshape(x, (*before, cut.outer, size // cut.outer, *after))
     x = emit.op(step.kind, x, dim=cut.dim + 1, axes=cut.axes, **attrs)

@@ -98,10 +98,11 @@ class TensorType:
         return type(self), (self.shape, self.dtype)
 
     def with_shape(self, shape: Iterable[int]) -> Self:
-        return type(self)(tuple(shape), self.dtype)
+        known: Self | None = self._interned.get((type(self), shape := tuple(shape), self.dtype))
+        return known or self._create(shape, self.dtype)
 
     def with_dim(self, dim: int, size: int) -> Self:
-        return type(self)((*self.shape[:dim], size, *self.shape[dim + 1 :]), self.dtype)
+        return self.with_shape((*self.shape[:dim], size, *self.shape[dim + 1 :]))
 
     def with_dtype(self, dtype: DTypeLike) -> Self:
         return type(self)(self.shape, dtype)

@@ -1,5 +1,6 @@
 """The shortcuts that keep planning quick change no plan's bytes."""
 
+import functools
 import gc
 import random
 import weakref
@@ -9,6 +10,9 @@ import pytest
 
 import dtensor as dt
 from dtensor.passes.planning import candidates, propagate, spread
+from expanders.core.factors import FactorExpander
+from expanders.core.options import Options, join
+from expanders.core.signature import signature
 from tests.random_programs import NUMPY_STEPS, program, random_inputs
 from tests.support import random_layout, random_mesh
 
@@ -77,6 +81,24 @@ def test_firm_axes_cost_no_bytes(monkeypatch):
     full = [dt.propagate(graph) for graph in graphs]
     assert sum(map(weighed, pruned)) < sum(map(weighed, full))
     assert [dt.expand(plan).cost.wire_bytes for plan in pruned] == [dt.expand(plan).cost.wire_bytes for plan in full]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_elementwise_ops_answer_as_their_factor_rule_would(seed):
+    rng, array, scalar = random.Random(seed), dt.TensorType((8, 8, 8)), dt.TensorType(())
+    mesh = random_mesh(rng)
+    sig = signature("clamp", (rng.choice([array, scalar]), array, rng.choice([array, scalar])), {})
+    options = tuple(
+        functools.reduce(join, [Options.exactly(random_layout(rng, mesh, x.rank).reduced()) for _ in range(2)])
+        for x in sig.operands + sig.results
+    )
+    quick, general = sig.expander, FactorExpander("clamp", sig.expander.infer, rule=sig.expander.rule)
+    assert quick.settled_options(sig, mesh, options) == general.settled_options(sig, mesh, options)
+    firm = quick.steady_axes(sig, options)
+    assert firm == general.steady_axes(sig, options)
+    for bits in (0, firm):
+        offered = [set(x.offers(sig, mesh, options, True, bits)[0]) for x in (quick, general)]
+        assert offered[0] == offered[1] != set()
 
 
 def momentum_step(w, m, x, rate):

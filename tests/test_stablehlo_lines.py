@@ -1,5 +1,6 @@
 """The short cuts for lines that repeat, which must give what the full parser gives."""
 
+import random
 import re
 
 import numpy as np
@@ -40,6 +41,28 @@ READABLE = {
         line for i in range(120) for line in (f"%{i} = stablehlo.abs %v, k = [1 : V", "] : V")
     ],
     "more lines than a batch": [f"%{i} = stablehlo.add %v, %{i - 1 if i else 'v'} : V" for i in range(300)],
+    "clauses of every plain form": [
+        "%0 = stablehlo.dot_general %v, %m, contracting_dims = [0] x [0], precision = [HIGH, DEFAULT] : (V, M) -> W",
+        "%1 = stablehlo.slice %m [0:4, 1:6:2] : (M) -> tensor<4x3xf32>",
+        "%2 = stablehlo.pad %v, %s, low = [-1], high = [3], interior = [0] : (V, S) -> W",
+        "%3 = stablehlo.compare LT, %v, %v, TOTALORDER : (V, V) -> tensor<4xi1>",
+        "%4 = stablehlo.select %3, %v, %v : tensor<4xi1>, V",
+        "%5 = stablehlo.reduce(%m init: %s) applies stablehlo.maximum across dimensions = [1] : (M, S) -> V",
+        "%6 = stablehlo.iota dim = 1 : M",
+        "%7 = stablehlo.complex %v, %v : tensor<4xcomplex<f32>>",
+    ],
+    "scalars at the ends of their ranges": [
+        f"%{i} = stablehlo.constant dense<{text}> : tensor<{dtype}>"
+        for i, (text, dtype) in enumerate(
+            [("-999999999", "i32"), ("4294967295", "i32"), ("9.9E+29", "f32"), ("1.0e+39", "f32"), ("1.0e-60", "f32")]
+        )
+    ],
+    "a location after lines that have none": [
+        NEGATE,
+        '%1 = stablehlo.negate %v : V loc("é.py":7:1)',
+        "%2" + NEGATE[2:],
+    ],
+    "a result with a count of one": [f"%{i}:1 = stablehlo.negate %{f'{i - 1}#0' if i else 'v'} : V" for i in range(3)],
     "a reducer on the next line": [
         "%0 = stablehlo.reduce (%v init: %s) across dimensions = [0] : (V, S) -> S",
         "reducer(%a: S, %b: S) {",
@@ -65,6 +88,10 @@ WRONG = {
         "%1 = stablehlo.broadcast_in_dim %w, dims = [0] : (W) -> M",
     ],
     "a loop with its attributes missing": [NEGATE, "%1 = stablehlo.while(%a = %v) : V attributes cond {"],
+    "a call of nothing": [NEGATE, "%1 = call @missing(%v) : (V) -> V"],
+    "a call with too few results": [NEGATE, "%1:3 = call @main(%v) : (V) -> (V, V)"],
+    "a call that declares other operands": [NEGATE, "%1 = call @main(%v) : (W) -> V"],
+    "two numbers for one": [NEGATE, "%1 = stablehlo.iota dim = 0 x 1 : V"],
     "a constant named twice": ["%0 = stablehlo.constant dense<1.0> : S"] * 2,
 }
 
@@ -76,6 +103,18 @@ def test_the_short_cuts_agree_with_the_full_parser(monkeypatch, name):
     assert quick.startswith("m.mlir:3: ") if name in WRONG else isinstance(quick, list)
     monkeypatch.setattr(LineReader, "statements", Reader.statements)
     assert quick == outcome(lines)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_short_cuts_agree_with_the_full_parser_on_damaged_lines(monkeypatch, seed):
+    rng, lines, damaged = random.Random(seed), READABLE["clauses of every plain form"], []
+    for line in rng.choices([*lines, "%0:2 = call @main(%v, %w) : (V, W) -> (V, W)"], k=300):
+        at = rng.randrange(len(line))
+        damaged.append(line[:at] + rng.choice(["", *" ,:=()[]<>x-.1a%", " x ", "init"]) + line[at + rng.randrange(3) :])
+    quick = [outcome([*lines[3:4], line]) for line in damaged]
+    assert {type(result) for result in quick} == {list, str}
+    monkeypatch.setattr(LineReader, "statements", Reader.statements)
+    assert quick == [outcome([*lines[3:4], line]) for line in damaged]
 
 
 def test_scalar_constants_are_shared_within_a_block_only():

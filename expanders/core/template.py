@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
@@ -61,7 +62,7 @@ class LocalEmitter(Emitter[Local]):
     """Records the per-device ops of one expansion. Every device runs the same ops on the same shapes."""
 
     def __init__(self, operands: Iterable[TensorType]) -> None:
-        self.operands = [Local(local_type, i) for i, local_type in enumerate(operands)]
+        self.operands = list(map(Local, operands, itertools.count()))
         self._count = len(self.operands)
         self._steps: dict[tuple[Signature, tuple[int, ...]], list[Local]] = {}
 
@@ -75,7 +76,7 @@ class LocalEmitter(Emitter[Local]):
         return results
 
     def finish(self, results: Iterable[Local]) -> Template:
-        indices = tuple([x.index for x in results])  # first, since a generator may still add steps
+        indices = tuple(map(_index_of, results))  # first, since a generator may still add steps
         steps, count = tuple(self._steps), len(self.operands)
         is_one_op = self._count == count + 1 and len(steps) == 1 and (*steps[0][1], *indices) == (*range(count + 1),)
         return Template(steps, indices, steps[0][0] if is_one_op and len(indices) == 1 else None)

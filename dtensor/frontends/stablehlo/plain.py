@@ -22,7 +22,7 @@ from expanders.core.signature import Signature, Types, require, signature
 from layouts import DTensorError, TensorType
 from layouts.types import DType
 
-_NAME = re.compile(r" = ((?:stablehlo|chlo)\.(?!reduce(?!_|\(\n\) applies))(\w++))(?![^ (])", re.ASCII).match
+_NAME = re.compile(r" = ((?:stablehlo|chlo)\.(?!reduce(?!_|\(\n\) applies ))(\w++))(?![^ (])", re.ASCII).match
 _CALL = re.compile(r"(?::([2-9])|) = call @(\w++)\(\n(?:, \n)*+\)", re.ASCII).fullmatch
 _VALUE = r"\[[\w:, -]*+\]|(?!(?:init|x)\b)[\w.-]++"
 # A keyword with its value or two, a scalar's value, a word, or else what does not belong in a plain line.

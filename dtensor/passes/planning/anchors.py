@@ -124,7 +124,10 @@ def _layout_of_result(node: Node, flow: Flow) -> Layout | None:
 
 def _keeps_size(sig: Signature) -> bool:
     """Whether moving after the op would be no cheaper than moving before it."""
-    keeps = sig.memo[_Region] = max([t.nbytes for t in sig.operands]) <= sig.results[0].nbytes
+    keeps = True
+    for tensor in sig.operands:
+        keeps &= tensor.nbytes <= sig.results[0].nbytes
+    sig.memo[_Region] = keeps
     return keeps
 
 

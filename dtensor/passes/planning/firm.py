@@ -27,20 +27,20 @@ def firm_axes(nodes: Sequence[Node], spread: Spread) -> dict[Node, int]:
     axes_of = functools.cache(_axes_of)
     cheap: set[Value] = set()  # broadcasts, constants and what is made of them alone cost little in any layout
     fixed: dict[Value, list[Node]] = {}  # and their users, who can share a gathered copy
-    takes_no_fixed = fixed.keys().isdisjoint
+    takes_no_fixed, known, touching = fixed.keys().isdisjoint, spread.known, spread.touching
     for node in nodes:
         sig, operands = node.sig, node.operands
         if takes_fixed := not takes_no_fixed(operands):
             for x in filter(fixed.__contains__, operands):
                 fixed[x].append(node)
-        offered, steady = axes_of(sig, spread.known[node], takes_fixed)
+        offered, steady = axes_of(sig, known[node], takes_fixed)
         if not offered:
             cheap.update(node.results)
             continue
         if node.is_view:
             if cheap.issuperset(operands) or sig.results[0].size > sig.operands[0].size:
                 cheap.add(node.results[0])
-        elif node.results and node.results[0] not in spread.touching and sig.results[0].rank:
+        elif node.results and node.results[0] not in touching and sig.results[0].rank:
             fixed.update({x: [] for x in node.results})
         elif node.scope.parent:
             steady = 0  # in a loop, one gather beforehand can beat the smallest reduction
@@ -81,8 +81,10 @@ def _axes_of(sig: Signature, known: ManyOptions, takes_fixed: bool) -> tuple[int
     for x in known:
         offered |= x.bits
     steady = offered and sig.expander.steady_axes(sig, known)
-    for uneven in map(_uneven, known, sig.operands + sig.results) if steady else ():
-        steady &= ~uneven
+    if steady:
+        for i, tensor in enumerate(sig.operands + sig.results):
+            if known[i].bits:
+                steady &= ~_uneven(known[i], tensor)
     if steady and takes_fixed:
         for has, could in zip(known, sig.expander.settled_options(sig, known[0].mesh, known), strict=True):
             steady &= has.bits | ~could.bits

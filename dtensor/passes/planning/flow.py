@@ -124,15 +124,16 @@ class Flow:
         depths, append = self._view_depths, self.nodes.append
         if scope is not self.root:
             self.homes.update(dict.fromkeys([x for op in scope.block.ops for x in op.results], scope))
-        is_view = {sig: sig.expander.is_view(sig) for sig in set(map(sig_of, scope.block.ops))}
-        self._has_effects |= any(sig.expander.has_effects for sig in is_view)
+        others = [sig for sig in set(map(sig_of, scope.block.ops)) if not sig.expander.is_elementwise]
+        views = {sig for sig in others if sig.expander.is_view(sig)}
+        self._has_effects |= any(sig.expander.has_effects for sig in others)
         for op in scope.block.ops:
             mesh = self._enter(op.cluster) if op.cluster else self.mesh
             if op.regions:
                 self._add_region_op(op, scope)
                 continue
             append(node := _node(op.sig, op.operands, op.results, mesh, scope, op))
-            if is_view[op.sig]:
+            if op.sig in views:
                 depth = depths.get(op.operands[0], 0) + 1 if op.operands else 0
                 if depth <= MAX_VIEW_DEPTH:
                     node.is_view, depths[op.results[0]] = True, depth

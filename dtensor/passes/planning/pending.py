@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,10 +21,8 @@ _SHORT_RANGE = {dtype for name, dtype in DTYPES.items() if name.startswith("floa
 _LOGARITHMS = ("log", "log_plus_one")
 
 
-class _Roles(NamedTuple):
-    stops: list[int]  # the operands that cannot bring a pending reduction through
-    shrinks: bool  # whether carrying one can pay here
-    joins: bool  # whether several can meet
+_Roles = tuple[list[int], bool, bool]
+"""The operands that stop a pending reduction; whether carrying one can pay here; whether several can meet."""
 
 
 def where_pending_is_spent(nodes: Sequence[Node]) -> tuple[set[Value], set[Node]]:
@@ -44,7 +41,7 @@ def where_pending_is_spent(nodes: Sequence[Node]) -> tuple[set[Value], set[Node]
             # Times an infinity, parts that are zero or of both signs add up to NaN where their sum would not.
             spent.update(operands)
             continue
-        stops, shrinks, joins = sig.memo.get(_Roles) or _roles(sig)
+        stops, shrinks, joins = sig.memo.get(_roles) or _roles(sig)
         if not shrinks and spent.issuperset(node.results):
             if not joins:
                 spent.update(operands)
@@ -91,7 +88,7 @@ def _roles(sig: Signature) -> _Roles:
     elif kind in _SCALINGS and sig.results[0].dtype in _SHORT_RANGE:
         sets = ()  # parts that cancel are far larger than their sum, and scaling a float16 loss would overflow them
     only_relabels = sig.expander.is_elementwise or kind in ("reshape", "transpose", "broadcast_in_dim")
-    roles = sig.memo[_Roles] = _roles_of(sets, len(sig.operands), only_relabels)
+    roles = sig.memo[_roles] = _roles_of(sets, len(sig.operands), only_relabels)
     return roles
 
 
@@ -99,4 +96,4 @@ def _roles(sig: Signature) -> _Roles:
 def _roles_of(sets: tuple[tuple[int, ...], ...], count: int, only_relabels: bool) -> _Roles:
     carriers = {i for operands in sets for i in operands}
     stops = [i for i in range(count) if i not in carriers]
-    return _Roles(stops, bool(carriers) and not only_relabels, any(len(operands) > 1 for operands in sets))
+    return stops, bool(carriers) and not only_relabels, any(len(operands) > 1 for operands in sets)

@@ -206,4 +206,8 @@ class Problem:
 
 
 def _scope(ends: list[End]) -> Shape:
-    return tuple(sorted({variable for variable, _ in ends if variable != FIXED}))
+    scope: list[int] = []
+    for variable, _ in ends:
+        if variable != FIXED and variable not in scope:
+            scope.append(variable)
+    return tuple(sorted(scope))

@@ -23,8 +23,8 @@ def merge_siblings(block: Block) -> None:
     families: dict[tuple[Value, object], Siblings] = defaultdict(dict)
     for op in block.ops:
         if op.sig.kind in KINDS:
-            if (ranges := ranges_of_op(op.sig, op.operands)) and _can_move_up(ranges):
-                families[max(ranges.arrays(), key=lambda x: x.type.size), op.cluster][op] = ranges
+            if (ranges := ranges_of_op(op.sig, op.operands)) and (source := _source(ranges)):
+                families[source, op.cluster][op] = ranges
         elif op.regions:
             for region in op.regions:
                 merge_siblings(region)
@@ -38,8 +38,16 @@ def merge_siblings(block: Block) -> None:
         block.ops = list(dict.fromkeys(spliced(block.ops, replaced)))
 
 
-def _can_move_up(ranges: Ranges) -> bool:
-    return bool(ranges.arrays()) and all(x.op and x.op.kind == "constant" for x in ranges.fills())
+def _source(ranges: Ranges) -> Value | None:
+    """The largest array that it reads. None if it could not move up, since a scalar of its own is no constant."""
+    largest = None
+    for x in ranges.sources():
+        if not x.type.rank:
+            if x.op is None or x.op.kind != "constant":
+                return None
+        elif largest is None or x.type.size > largest.type.size:
+            largest = x
+    return largest
 
 
 def _groups(source: Value, family: Siblings) -> Iterator[Siblings]:

@@ -27,7 +27,7 @@ def dtensor(*words):
 
 
 def cases(which, patterns=()):
-    """The modules of the set "main", "second" or "scaling", by name."""
+    """The modules of the set "main", "second", "third" or "scaling", by name."""
     folder = GENERATED / which
     sources = max(path.stat().st_mtime for path in (HERE / "corpus").glob("*.py"))
     stamp = folder / "complete"

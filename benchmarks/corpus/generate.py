@@ -1,4 +1,4 @@
-"""Write a benchmark set as StableHLO: python generate.py main|second|scaling FOLDER [CASE]..."""
+"""Write a benchmark set as StableHLO: python generate.py main|second|third|scaling FOLDER [CASE]..."""
 
 import importlib
 import sys

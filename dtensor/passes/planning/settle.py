@@ -200,14 +200,11 @@ class Problem:
         for variable, layouts in ends:
             axes.append(len(scope) if variable == FIXED else scope.index(variable))
             columns.append(layouts)
-        self.factors.append(
-            (scope, self._tables.of_moves(whole, tuple(columns), tuple(axes), len(scope), weight, paid))
-        )
+        table = self._tables.of_moves(whole, tuple(columns), tuple(axes), len(scope), weight, paid)
+        self.factors.append((scope, table))
 
 
 def _scope(ends: list[End]) -> Shape:
-    scope: list[int] = []
-    for variable, _ in ends:
-        if variable != FIXED and variable not in scope:
-            scope.append(variable)
-    return tuple(sorted(scope))
+    variables = dict(ends)
+    variables.pop(FIXED, None)
+    return tuple(sorted(variables))

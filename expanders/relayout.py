@@ -54,7 +54,7 @@ def relayout(emit: LocalEmitter, x: Local, whole: TensorType, source: Layout, ta
     if not whole.size and source is not target:
         return emit.full(target.local_shape(whole.shape), 0, whole.dtype)
     steps, multiples = route(source, target)
-    is_even = not any(map(operator.mod, whole.shape, multiples))
+    is_even = x.type is source.local_type(whole) and not any(map(operator.mod, whole.shape, multiples))
     for dim, multiple in enumerate(() if is_even else multiples):
         size = whole.shape[dim]
         block = ceil_div(size, multiple) * multiple // source.counts[dim]

@@ -56,10 +56,8 @@ class PointwiseExpander(FactorExpander):
     def template(self, sig: Signature, strategy: Strategy) -> Template:
         template: Template | None = sig.memo.get(strategy)
         if template is None:
-            operands, result = (
-                local_types(strategy.operands, sig.operands),
-                strategy.results[0].local_type(sig.results[0]),
-            )
+            operands = local_types(strategy.operands, sig.operands)
+            result = strategy.results[0].local_type(sig.results[0])
             template = sig.memo[strategy] = Template.of(Signature(self, sig.attrs, operands, (result,)))
         return template
 
@@ -81,13 +79,10 @@ def _uncontested(options: Options) -> int:
 
 @functools.cache
 def _strategies(pooled: ManyOptions, firm: int) -> tuple[Strategy, ...]:
-    scalar = Layout.whole(pooled[-1].mesh, 0)
-    return tuple(
-        [
-            Strategy(tuple([layout if x.dims else scalar for x in pooled[:-1]]), (layout,))
-            for layout in _layouts(pooled[-1], firm)
-        ]
-    )
+    scalar, found = Layout.whole(pooled[-1].mesh, 0), []
+    for layout in _layouts(pooled[-1], firm):
+        found.append(Strategy(tuple([layout if x.dims else scalar for x in pooled[:-1]]), (layout,)))
+    return tuple(found)
 
 
 @functools.cache

@@ -101,7 +101,7 @@ def signature(
 
 def _infer(expander: Expander, operands: Types, attrs: Mapping[str, Any]) -> Types:
     try:
-        inferred = expander.infer(*operands, **attrs) if attrs else expander.infer(*operands)
+        inferred = expander.infer(*operands, **attrs)
     except DTensorError as error:
         raise DTensorError(f"{describe(expander.kind, operands, attrs)}: {error.problem}", error.remedy) from None
     except (TypeError, IndexError, ValueError, KeyError) as error:

@@ -1,7 +1,9 @@
 """dt.jit, shardings, and the XLA engine across processes."""
 
+import functools
 import socket
 import sys
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -115,9 +117,81 @@ def test_jit_plans_again_when_a_setting_of_jax_changes():
     assert ours.program(u) is first
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda jit, x: jit(lambda a: (a.sum(), jnp.sqrt(a)))(x)[0],
+        lambda jit, x: jit(lambda a, b: (a * jax.lax.stop_gradient(b)).sum())(x, jnp.sqrt(x)),
+        lambda jit, x: jit(lambda a, b: a @ jax.lax.while_loop(lambda c: c[0] < 9, jnp.exp, b))(x, jnp.ones(8)),
+    ],
+    ids=["unused result", "unused argument", "fixed argument"],
+)
+def test_jit_differentiates_only_what_takes_part(loss):
+    ours = functools.partial(dt.jit, in_shardings=NamedSharding(shuffled_mesh(), P("b")))
+    got, want = (jax.grad(functools.partial(loss, jit))(jnp.arange(8.0)) for jit in (ours, jax.jit))
+    np.testing.assert_allclose(got, want, rtol=1e-6, equal_nan=False)
+
+
+@pytest.mark.parametrize("other", [AxisType.Explicit, AxisType.Auto])
+def test_jit_keeps_explicit_shardings_in_types(other):
+    def function(x, scale):
+        x = jax.lax.with_sharding_constraint(jnp.sin(x), P("a") if other is AxisType.Explicit else P(None, "b"))
+        centred = jax.shard_map(lambda v: v - v.mean(), out_specs=P("a"), axis_names={"a"})(x)
+        return jax.reshard(centred * scale, P(None, "a"))
+
+    mesh = jax.make_mesh((2, 4), ("a", "b"), (AxisType.Explicit, other))
+    rows, rng = NamedSharding(mesh, P("a")), np.random.default_rng(0)
+    args = jax.device_put(rng.standard_normal((8, 4), np.float32), rows), rng.standard_normal((8, 4), np.float32)
+    both = dt.jit(function, in_shardings=(rows, None)), jax.jit(function)
+    with jax.set_mesh(mesh):
+        got, want = ((f(*args), *jax.grad(lambda xs, f=f: (f(*xs) ** 2).sum())(args)) for f in both)
+    assert list(map(jax.typeof, got[:2])) == list(map(jax.typeof, want[:2]))
+    for x, y in zip(got, want, strict=True):
+        np.testing.assert_allclose(x, y, atol=1e-5)
+
+
+def test_explicit_shardings_leave_the_plan_open():
+    mesh = shuffled_mesh(AxisType.Explicit)
+    u = jax.device_put(np.ones((8, 4), np.float32), NamedSharding(mesh, P("b")))
+    with jax.set_mesh(mesh):
+        for function, moves in ((lambda x: x + jnp.ones(x.shape), 0), (lambda x: jax.reshard(x, P()) + x, 1)):
+            program = dt.jit(function).program(u)
+            assert sum(op.kind == "relayout" for op in program.graph.body.walk()) == moves
+
+
+def test_results_have_the_types_that_jax_gives():
+    def function(x, steps):
+        return steps + 97, 0.1, jax.grad(lambda n: (x * n).sum(), allow_int=True)(steps)
+
+    u = jax.device_put(np.ones(8, np.float32), NamedSharding(shuffled_mesh(), P("b")))
+    for count, rate, tangent in (jax.jit(function)(u, 3), dt.jit(function)(u, 3)):
+        assert count + jnp.int8(100) == -56 and (rate * jnp.bfloat16(3)).dtype == jnp.bfloat16
+        assert tangent.dtype == jax.dtypes.float0
+
+
+def test_jit_decorates_a_method():
+    class Layer(NamedTuple):
+        weight: jax.Array
+
+        @dt.jit
+        def apply(self, x):
+            return x * self.weight
+
+    u = jax.device_put(np.arange(8, dtype=np.float32), NamedSharding(shuffled_mesh(), P("b")))
+    np.testing.assert_array_equal(Layer(u).apply(u), np.arange(8) ** 2)
+
+
 def test_what_jax_cannot_hold_is_refused():
     rows = NamedSharding(shuffled_mesh(), P("b"))
+    line = NamedSharding(jax.sharding.Mesh(rows.mesh.devices.ravel(), ("c",)), P("c"))
+    sine, u = dt.jit(jnp.sin, in_shardings=rows), jnp.ones(8)
     for action, words in (
+        (lambda: dt.jit(jnp.sum, static_argnums=1), "functools.partial"),
+        (lambda: sine("text"), "functools.partial"),
+        (lambda: sine(jax.new_ref(u)), "is a Ref"),
+        (lambda: jax.jacrev(sine)(u), "no vmap"),
+        (lambda: jax.jvp(sine, (u,), (u,)), "no forward-mode"),
+        (lambda: dt.jit(lambda x: jax.lax.with_sharding_constraint(x, line), rows)(u), "a mesh other than"),
         (lambda: dt.jit(jnp.sin)(np.ones(4)), "0 meshes"),
         (lambda: dt.jit(jnp.sin, in_shardings=rows)(np.ones(6)), "does not divide"),
         (lambda: dt.jit(jnp.sin, in_shardings=(rows, rows))(np.ones(4)), "does not nest"),

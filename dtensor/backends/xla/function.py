@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import NamedSharding
 
-from dtensor.backends.xla.keys import as_bits, as_keys, is_key
-from dtensor.backends.xla.primitive import PerDevice
-from dtensor.backends.xla.shardings import layout_of, partition_spec
-from dtensor.frontends.stablehlo import read_stablehlo
+from dtensor.backends.xla.gradients import differentiable, pullback
+from dtensor.backends.xla.keys import as_bits, as_keys, is_opaque
+from dtensor.backends.xla.primitive import PerDevice, unsupported
+from dtensor.backends.xla.shardings import explicit_part, layout_of, partition_spec
+from dtensor.backends.xla.tracing import trace
 from dtensor.ir.graph import Graph, Output
 from dtensor.ir.ops import Value
 from dtensor.passes.planning.propagate import partition
 from dtensor.program import Program
 from layouts import DTensorError, Layout, Mesh, Shape
 
+_JAX_OPTIONS = {"static_argnums", "static_argnames", "donate_argnums", "donate_argnames"}
+_BIND = "Bind a static argument with functools.partial before dt.jit."
 _SETTINGS = jax.jit(lambda: 0)
 """JAX traces this again, to a new jaxpr, exactly when a setting that affects tracing has changed."""
 
@@ -36,13 +38,23 @@ class PartitionedFunction:
     """Plans once for each set of argument types, shardings and JAX settings."""
 
     def __init__(self, function: Callable[..., Any], takes: Any, gives: Any, options: Mapping[str, Any]) -> None:
+        if missing := options.keys() & _JAX_OPTIONS:
+            raise DTensorError(f"dt.jit has no {min(missing)}", f"Leave it out. {_BIND}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._takes, self._gives, self._options = function, takes, gives, options
         self._known: dict[object, _Compiled] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, compiled = self._compiled(args, kwargs)
-        return as_keys(jax.tree.unflatten(compiled.out_tree, compiled.run(*leaves)))
+        try:
+            return as_keys(jax.tree.unflatten(compiled.out_tree, compiled.run(*leaves)))
+        except TypeError as error:
+            if "forward-mode" in str(error):  # JAX's refusal of the custom_vjp, which the user never wrote
+                raise unsupported("forward-mode differentiation") from None
+            raise
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
 
     def program(self, *args: Any, **kwargs: Any) -> Program:
         """The program that these arguments run, for its cost, collectives and plan."""
@@ -50,9 +62,9 @@ class PartitionedFunction:
 
     def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], _Compiled]:
         leaves, tree = jax.tree.flatten((args, kwargs))
-        if any(map(is_key, leaves)):
+        if any(map(is_opaque, leaves)):
             return self._compiled(as_bits(args), as_bits(kwargs))
-        types, own = tuple(map(jax.typeof, leaves)), tuple(map(_own_sharding, leaves))
+        types, own = tuple(map(_type_of, leaves)), tuple(map(_own_sharding, leaves))
         key = (tree, types, own, _SETTINGS.trace().jaxpr)
         if key not in self._known:
             given = _per_leaf(self._takes, args, "in_shardings") + [None] * len(jax.tree.leaves(kwargs))
@@ -65,15 +77,14 @@ class PartitionedFunction:
             return as_bits(self._function(*args, **kwargs))
 
         flat.__name__ = getattr(self._function, "__name__", "main")
-        shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
-        traced = jax.jit(flat, keep_unused=True).trace(*shapes)
-        results, out_tree = jax.tree.flatten(traced.out_info)
+        jax_mesh = _one_mesh([*takes, *jax.tree.leaves(self._gives)])
+        traced, graph = trace(flat, types, jax_mesh)
         gives = _per_leaf(self._gives, traced.out_info, "out_shardings")
-        jax_mesh = _one_mesh([*takes, *gives])
-        graph = _graph_of(traced)
         graph.mesh = mesh = Mesh(jax_mesh.shape)
         if len(graph.inputs) > len(takes):
-            raise DTensorError("the function closes over a value that JAX is tracing", "Pass it as an argument.")
+            raise DTensorError(
+                "the function closes over a Ref, or a value that JAX is tracing", "Pass its array as an argument."
+            )
         for x, sharding in zip(_borders(graph), [*takes, *gives], strict=True):
             if sharding is not None:
                 layout = layout_of(sharding, len(x.shape), mesh)
@@ -88,58 +99,33 @@ class PartitionedFunction:
             [NamedSharding(jax_mesh, partition_spec(layout)) for layout in side]
             for side in (program.input_layouts, program.output_layouts)
         )
-        pull = functools.partial(_pullback, jaxpr_as_fun(traced.jaxpr))  # tracing again could give another function
-        pullback = PartitionedFunction(pull, (ins, _inexact(outs, results)), _inexact(ins, shapes), self._options)
-        run = _differentiable(_on_mesh(program, jax_mesh, ins, outs), pullback)
-        return _Compiled(program, jax.jit(run, out_shardings=outs), out_tree)
+        pull = functools.partial(pullback, jaxpr_as_fun(traced.jaxpr))  # tracing again could give another function
+        body = PerDevice(program, [t.weak_type for t in traced.jaxpr.out_avals])
+        run = differentiable(
+            _on_mesh(body, jax_mesh, ins, outs), PartitionedFunction(pull, (ins, ins, outs), ins, self._options)
+        )
+        return _Compiled(program, jax.jit(run, out_shardings=outs), jax.tree.structure(traced.out_info))
 
 
-def _graph_of(traced: Any) -> Graph:
-    """The CPU lowering of some ops unrolls into loops. The TPU one is plain StableHLO, so it comes first."""
-
-    def read(platforms: tuple[str] | None) -> Graph:
-        return read_stablehlo(traced.lower(lowering_platforms=platforms).as_text(debug_info=True))
-
-    if "platform_index" not in str(traced.jaxpr):  # or else the function itself asks where it runs
-        with contextlib.suppress(NotImplementedError, ValueError):
-            if not (graph := read(("tpu",))).unknown_ops:
-                return graph
-    return read(None)
-
-
-def _on_mesh(program: Program, mesh: Any, ins: list[Any], outs: list[Any]) -> Callable[..., Any]:
+def _on_mesh(body: PerDevice, mesh: Any, ins: list[Any], outs: list[Any]) -> Callable[..., Any]:
     takes, gives = tuple(x.spec for x in ins), [x.spec for x in outs]
-    manual: Callable[..., Any] = jax.shard_map(
-        PerDevice(program), mesh=mesh, in_specs=takes, out_specs=gives, check_vma=False
-    )
-    if jax.sharding.AxisType.Explicit not in mesh.axis_types:
+    manual: Callable[..., Any] = jax.shard_map(body, mesh=mesh, in_specs=takes, out_specs=gives, check_vma=False)
+    if not mesh.explicit_axes:
         return manual
-    return lambda *arrays: manual(*map(jax.reshard, arrays, ins))
-
-
-def _pullback(function: Callable[..., Any], primals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-    """It recomputes what it needs."""
-    _, pull = jax.vjp(lambda *xs: _inexact(function(*xs)), *primals)
-    return _inexact(pull(cotangents))
-
-
-def _differentiable(run: Callable[..., Any], pullback: PartitionedFunction) -> Any:
-    def backward(primals: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(pullback(list(primals), _inexact(cotangents)))
-
-    wrapped = jax.custom_vjp(lambda *arrays: run(*arrays))
-    wrapped.defvjp(lambda *arrays: (wrapped(*arrays), arrays), backward)
-    return wrapped
-
-
-def _inexact(items: Sequence[Any], arrays: Sequence[Any] | None = None) -> list[Any]:
-    """`items`, with None for each whose array has no gradient."""
-    pairs = zip(items, items if arrays is None else arrays, strict=True)
-    return [item if jnp.issubdtype(x.dtype, jnp.inexact) else None for item, x in pairs]
+    return lambda *arrays: manual(*map(jax.reshard, arrays, map(explicit_part, ins)))
 
 
 def _borders(graph: Graph) -> list[Value | Output]:
     return [*graph.inputs, *graph.outputs]
+
+
+def _type_of(x: Any) -> Any:
+    try:
+        if isinstance(found := jax.typeof(x), jax.core.ShapedArray):
+            return found
+    except (TypeError, OverflowError) as error:
+        raise DTensorError(f"JAX cannot trace an argument ({error})", _BIND) from None
+    raise DTensorError(f"an argument is a {found}", "Pass an array, and return its new value.")
 
 
 def _own_sharding(x: Any) -> Any:
@@ -175,6 +161,11 @@ def _with_plain_borders(graph: Graph, options: Mapping[str, Any]) -> Program:
     """A jax.Array has no sub-axes and no padding, so the plan is made again with any such border fixed without."""
     while True:
         program = partition(graph, **options)
+        if program.is_divided or program.mesh is not graph.mesh:
+            raise DTensorError(
+                f"the function puts an array on a mesh other than {graph.mesh}, where its arguments lie",
+                "Use that mesh in every shard_map and sharding constraint.",
+            )
         borders = zip(_borders(graph), [*program.input_layouts, *program.output_layouts], strict=True)
         changed = {x.name: plain for x, layout in borders if (plain := _plain(layout, x.shape)) is not layout}
         if not changed:

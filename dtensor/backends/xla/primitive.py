@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 from jaxlib import lapack
 
 from dtensor.backends.stablehlo.syntax import types_text
 from dtensor.backends.stablehlo.writer import Writer
-from layouts import TensorType
+from layouts import DTensorError, TensorType
 
 if TYPE_CHECKING:
     from dtensor.program import Program
@@ -26,9 +27,11 @@ _PRIMITIVE.multiple_results = True
 class PerDevice:
     """A program as a JAX function from shards to shards. Device i of the JAX mesh has the i-th smallest id."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, weak: Sequence[bool] = ()) -> None:
+        """`weak` says which results promote as Python numbers do."""
         body, writer = program.body, Writer("  ")
         self.results: tuple[TensorType, ...] = tuple(x.type for x in body.results)
+        self.weak = weak or [False] * len(self.results)
         arguments, declared = writer.arguments([x.type for x in body.args])
         writer.terminate("return", writer.block(body, arguments), self.results)
         self.text = "\n".join([f"func.func @main({declared}) -> ({types_text(self.results)}) {{", *writer.lines, "}"])
@@ -38,7 +41,15 @@ class PerDevice:
 
 
 def _result_types(*_: Any, body: PerDevice) -> list[Any]:
-    return [jax.core.ShapedArray(t.shape, t.dtype) for t in body.results]
+    return [jax.core.ShapedArray(t.shape, t.dtype, weak) for t, weak in zip(body.results, body.weak, strict=True)]
+
+
+def unsupported(transformation: str) -> DTensorError:
+    return DTensorError(f"there is no {transformation} around dt.jit", "Apply it inside: dt.jit(transformation(f)).")
+
+
+def _batch(*_: Any, **__: Any) -> NoReturn:
+    raise unsupported("vmap, and so no jacrev,")
 
 
 def _lower(context: Any, *operands: Any, body: PerDevice) -> Any:
@@ -51,4 +62,5 @@ def _lower(context: Any, *operands: Any, body: PerDevice) -> Any:
 
 
 _PRIMITIVE.def_abstract_eval(_result_types)
+batching.primitive_batchers[_PRIMITIVE] = _batch
 mlir.register_lowering(_PRIMITIVE, _lower)

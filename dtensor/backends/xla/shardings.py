@@ -41,6 +41,13 @@ def named_sharding(layout: Layout, devices: Sequence[Any] | None) -> Any:
     return NamedSharding(jax.sharding.Mesh(grid, mesh.axis_names), partition_spec(layout))
 
 
+def explicit_part(sharding: Any) -> Any:
+    """What an array's type says of `sharding`: its Explicit axes."""
+    entries = ([entry] if isinstance(entry, str) else entry or () for entry in sharding.spec)
+    kept = (tuple(name for name in names if name in sharding.mesh.explicit_axes) or None for names in entries)
+    return NamedSharding(sharding.mesh, PartitionSpec(*kept))
+
+
 def layout_of(sharding: Any, rank: int, mesh: Mesh | None = None) -> Layout:
     """On `mesh`, or else on one whose ids are the indices of the sharding's devices among JAX's."""
     if not isinstance(sharding, NamedSharding) or len(sharding.spec) > rank or sharding.spec.unreduced:

@@ -222,6 +222,20 @@ def test_a_large_unsigned_index_does_not_count_from_the_end(dtype):
     assert dt.trace(lambda x, i: x[i], x, i).run(x, i).tolist() == [3, 199]
 
 
+@pytest.mark.parametrize("number", [2.5, -3.5, 1251, np.float32(12.345), np.int16(-1250)], ids=repr)
+@pytest.mark.parametrize("digits", [None, 0, 1, -2])
+def test_the_builtin_round_gives_what_python_does(number, digits):
+    def function(x, number):
+        return x * round(number, digits)
+
+    x = np.arange(3, dtype=np.int16)
+    if type(number) in (int, float) and digits:
+        with pytest.raises(dt.DTensorError, match=r"Use np\.round"):
+            dt.trace(function, x, number)
+    else:
+        np.testing.assert_array_equal(dt.trace(function, x, number).run(x, number), function(x, number), strict=True)
+
+
 def test_an_integer_argument_is_not_rounded_to_fit_a_float_input():
     graph = dt.trace(lambda x: -x, dt.TensorType((1,), "float64"))
     assert graph.run(np.array([2**53])) == -(2**53)

@@ -231,6 +231,15 @@ class Tracer:
     def sort(self, *args: Any, **kwargs: Any) -> None:
         self[...] = _method(np.sort)(self, *args, **kwargs)
 
+    def __round__(self, ndigits: int | None = None) -> Any:
+        """Python rounds its own numbers to digits exactly, which np.round does not."""
+        if self.ndim or self.dtype.kind in "bc" or (self.weak and ndigits):
+            raise refusal(f"round() of this traced {self.type} is not supported", "Use np.round.")
+        result = self.round(ndigits or 0)
+        result = result.astype(np.int64) if ndigits is None and self.dtype != np.uint64 else result
+        result.weak = self.weak or ndigits is None
+        return result
+
     def __pow__(self, exponent: Any) -> Any:
         if type(exponent) is int and exponent == 2 and self.ndim:
             return np.square(self)
@@ -268,7 +277,7 @@ class Tracer:
     argsort, searchsorted, nonzero = _method(np.argsort), _method(np.searchsorted), _method(np.nonzero)
 
     __bool__ = _no_data("`if`, `while` or bool()", "Use np.where, dt.cond or dt.while_loop.")
-    __int__ = __float__ = __complex__ = item = tolist = _no_data(
+    __int__ = __trunc__ = __float__ = __complex__ = item = tolist = _no_data(
         "making a Python number", "Keep it as an array, and use NumPy's functions on it rather than math's."
     )
     __index__ = _no_data(

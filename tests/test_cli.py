@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -154,9 +155,9 @@ def test_a_failed_check_has_status_1(dtensor, tmp_path):
         ("emit mlp.mlir -o nowhere/out.txt", "cannot be written"),
         ("emit mlp.mlir -o .", "cannot be written"),
         ("emit mlp.mlir --device 5", "no device 5"),
-        ("run mlp.mlir --inputs objects.npz", "allow_pickle=False"),
+        ("run mlp.mlir --inputs objects.npz", "its arrays of numbers are []"),
         ("run mlp.mlir --inputs short.npz", "no array for the input arg1"),
-        ("run mlp.mlir --inputs mlp.mlir", "cannot be read as an .npz"),
+        ("run mlp.mlir --inputs mlp.mlir", "is not a file of arrays"),
         ("run mlp.mlir --inputs short.npz --outputs short.npz", "would overwrite the input"),
         ("run negate.mlir --shape arg0=100000000000000", "at least 400 TB"),
         ("search mlp.mlir", "Give a mesh or a number of devices"),
@@ -195,6 +196,15 @@ def test_an_input_file_may_replace_a_bound_variable(dtensor):
     np.savez("in.npz", x=np.full(2, 3.0), weight=np.full(2, 10.0))
     dtensor("run", "scale.json", "--inputs", "in.npz", "--outputs", "out.npz")
     assert np.load("out.npz")["out0"].tolist() == [30, 30]
+
+
+def test_a_damaged_input_file_is_refused(dtensor):
+    x = np.array([1.5, -3, 8], np.float32)
+    np.savez("in.npz", x, note="not a number")
+    dt.trace(lambda x: -x, x).save("negate.json")
+    assert "-1.5 3.0 -8.0" in dtensor("run", "negate.json", "--inputs", "in.npz")
+    Path("in.npz").write_bytes(Path("in.npz").read_bytes().replace(x.tobytes(), (x * 2).tobytes()))
+    assert "damaged" in dtensor("run", "negate.json", "--inputs", "in.npz", status=2)
 
 
 def test_search_does_not_write_two_outputs_to_one_file(dtensor):

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import dtensor as dt
 from dtensor.backends.engines import run_sharded
+from dtensor.storage.reading import open_inputs
 from tests.engine_support import DTYPES, counting, mlp, mlp_case, planned
 from tests.support import random_layout
 
@@ -170,6 +171,25 @@ def test_devices_read_their_parts_of_files(engine, tmp_path):
     np.save(tmp_path / "x.npy", np.full(x.shape, 0.1))
     with pytest.raises(dt.DTensorError, match="was given float64"):
         program.run(dt.open_array(tmp_path / "x.npy"), w1, w2, engine=engine)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "int4", "bfloat16"])
+def test_narrow_types_are_read_as_numpy_saves_them(save, dtype, tmp_path):
+    x = np.arange(-3, 3).reshape(2, 3).astype(dtype).T
+    save(tmp_path / "x.npz", x)
+    stored = dt.open_array(tmp_path / "x.npz")
+    result = planned(lambda x: x, x, x=dt.Layout(["data", None], MESH)).run(stored)
+    np.testing.assert_array_equal(result, x, strict=True)
+    if stored.dtype != x.dtype:
+        with pytest.raises(dt.DTensorError, match="raw bytes"):
+            np.asarray(stored)
+
+
+def test_one_stored_array_does_not_fill_two_inputs(tmp_path):
+    np.savez(tmp_path / "in.npz", arg0=1.0)
+    with pytest.raises(dt.DTensorError, match="no array for the input x"):
+        open_inputs(tmp_path / "in.npz", dict.fromkeys(["x", "arg0"], dt.TensorType((), "float64")), ())
 
 
 def test_replicas_share_one_gathered_array():

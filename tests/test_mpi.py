@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import dtensor as dt
+from dtensor.cli.running import read_inputs
+from dtensor.ir.trees import Tree
 from expanders.core.expander import Expander
 from expanders.core.registry import EXPANDERS
 from tests.engine_support import finish, is_running, mlp, mlp_case, mpiexec, start, wait_until
@@ -50,6 +52,17 @@ def test_an_emitted_program_runs_under_mpiexec(tmp_path):
     expected = mlp(*program.graph.sample_inputs())
     np.testing.assert_allclose(dt.open_array(tmp_path / "saved"), expected, rtol=1e-5)
     assert not list(tmp_path.glob(".*"))
+
+
+def test_a_script_and_the_command_read_a_file_alike(tmp_path):
+    x, y, w = np.arange(4).astype("float8_e4m3fn"), np.arange(4, 8).astype("float8_e5m2"), np.full(4, 10, np.float32)
+    graph = dt.trace(lambda w, x, y: w * x.astype("f4") + y.astype("f4"), w, x, y).annotate("x", ROWS)
+    graph.bound["w"], graph.in_tree = np.zeros_like(w), Tree.flat(2)
+    (tmp_path / "step.py").write_text(dt.partition(graph).emit("python"))
+    np.savez(tmp_path / "in.npz", arg0=x, arg1=y, w=w)
+    assert mpiexec(2, tmp_path / "step.py", "--inputs", "in.npz", "--outputs", "out.npz") == (0, "")
+    arguments = read_inputs(tmp_path / "in.npz", graph)
+    assert np.load(tmp_path / "out.npz")["out0"].tolist() == graph.run(*arguments).tolist() == [4, 15, 26, 37]
 
 
 UNDER_MPIEXEC = """

@@ -253,7 +253,7 @@ def emit(target: str, device: int | None, output: str | None, **options: Any) ->
 
 @commands.command()
 @plan_options
-@click.option("--inputs", metavar="IN.npz", help="Arrays under the keys arg0, arg1...; seeded ones by default.")
+@click.option("--inputs", metavar="IN.npz", help="Arrays by input name, or as arg0, arg1...; seeded ones by default.")
 @click.option("--outputs", metavar="OUT.npz", help="Save the results, under the keys out0, out1...")
 @click.option("--engine", type=click.Choice(["local", "mpi", "xla"]), default="local", help="Where it runs.")
 @click.option("--check", is_flag=True, help="Compare every device's shards with the unsharded result.")

@@ -2,60 +2,29 @@
 
 from __future__ import annotations
 
-import zipfile
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dtensor.backends.arguments import as_array
 from dtensor.backends.room import require_room, require_room_for_devices
 from dtensor.files import replacing
 from dtensor.ir.aliases import is_handle
 from dtensor.ir.graph import Graph
-from dtensor.ir.ops import Value
 from dtensor.program import Program
 from dtensor.storage.checkpoint import npy_dtype
+from dtensor.storage.reading import open_inputs
 from dtensor.variable import Variable
-from layouts import Array, DTensorError
-
-_REMEDY = "Write it with np.savez(path, arg0=..., arg1=...), from arrays of numbers."
+from layouts import Array, TensorType
 
 
 def read_inputs(path: str, graph: Graph) -> list[Any]:
-    """One argument for each input that is not bound. Its key is its name, or `arg` and its position.
-
-    An array under the name of a bound input is bound in its place.
-    """
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return _arguments(archive, graph)
-    except DTensorError as error:
-        raise error.at(path) from None
-    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise DTensorError(f"this cannot be read as an .npz file ({reason})", _REMEDY, path) from None
-
-
-def _arguments(archive: Any, graph: Graph) -> list[Any]:
-    arguments = []
-    for i, x in enumerate(x for x in graph.inputs if x.name not in graph.bound):
-        key = next((key for key in (x.name, f"arg{i}", f"arr_{i}") if key in archive), None)
-        if key is None:
-            raise DTensorError(f"there is no array for the input {x}; the keys are {archive.files[:8]}", _REMEDY)
-        arguments.append(_argument(np.asarray(archive[key]), x))
-    held = [x for x in graph.inputs if x.name in graph.bound and x.name in archive]
-    graph.bound.update({x.name: _argument(np.asarray(archive[x.name]), x) for x in held})
-    return arguments
-
-
-def _argument(array: Array, x: Value) -> Any:
-    # The format has no name for bfloat16 and the narrower types, so NumPy stores them as raw bytes.
-    if array.dtype.kind == "V" and x.dtype.isbuiltin == 2 and array.itemsize == x.dtype.itemsize:
-        array = array.view(x.dtype)
-    array = as_array(array, x)
-    return Variable.of(array) if is_handle(x) else array
+    """One argument for each input that is not bound. An array under the name of a bound one is bound in its place."""
+    stored = open_inputs(path, {x.name: TensorType(x.shape, x.dtype) for x in graph.inputs}, graph.bound)
+    arrays = {x: np.asarray(stored[x.name]) for x in graph.inputs if x.name in stored}
+    arguments = {x.name: Variable.of(array) if is_handle(x) else array for x, array in arrays.items()}
+    graph.bound.update({name: x for name, x in arguments.items() if name in graph.bound})
+    return [x for name, x in arguments.items() if name not in graph.bound]
 
 
 def write_results(path: str, results: Sequence[Array]) -> None:

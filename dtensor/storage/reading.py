@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
 import itertools
 import struct
-from collections.abc import Iterator
+import zlib
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -20,6 +22,9 @@ from layouts import Array, DTensorError, Shape, TensorType
 from layouts.errors import did_you_mean
 from layouts.types import DType, as_dtype
 
+_MALFORMED = ValueError, KeyError, TypeError, AttributeError, EOFError, RuntimeError, struct.error, zlib.error
+_RAW_BYTE = np.dtype("V1")  # how np.save records float8, int4 and their kin, without saying which
+
 
 class Piece(NamedTuple):
     """A block of an array, at `start`, whose elements lie from `offset` in a file."""
@@ -30,16 +35,21 @@ class Piece(NamedTuple):
     shape: Shape
     dtype: DType
     is_fortran: bool = False
-    member: str = ""  # in a compressed .npz, which can only be read whole
+    member: str = ""  # of an .npz
+    is_unzipped: bool = False  # read whole, and checked against the archive's checksum
     edition: tuple[int, int] = (0, 0)  # of the file, when the offset was read
 
     def mapped(self) -> Array:
         if _edition(self.path) != self.edition:
             raise DTensorError(f"{self.path} has changed since it was opened", "Open it again.")
-        if self.member:
-            with np.load(self.path) as archive:
-                return np.asarray(archive[self.member]).view(self.dtype)
-        return np.memmap(self.path, self.dtype, "r", self.offset, self.shape, "F" if self.is_fortran else "C")
+        order: Any = "F" if self.is_fortran else "C"
+        if self.is_unzipped:
+            import zipfile
+
+            with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as file:
+                _npy_piece(self.path, file)
+                return np.ndarray(self.shape, self.dtype, file.read(), order=order)
+        return np.memmap(self.path, self.dtype, "r", self.offset, self.shape, order)
 
 
 def _edition(path: Path) -> tuple[int, int]:
@@ -58,13 +68,20 @@ class FileArray(Operand):
         """The array for an input. It is cast as it is read, if that changes no element."""
         if self.shape != wanted.shape:
             require_type(self, name, wanted)
-        return FileArray(wanted, self.pieces)
+        fits_raw = wanted.dtype.kind == "V" and wanted.dtype.itemsize == 1
+        pieces = [x._replace(dtype=wanted.dtype) if fits_raw and x.dtype == _RAW_BYTE else x for x in self.pieces]
+        return FileArray(wanted, pieces)
 
     def __getitem__(self, block: tuple[slice, ...]) -> Array:
         """Read a block, given as one plain slice for each dimension."""
         wanted = [range(size)[part] for part, size in zip(block, self.shape, strict=True)]
         result = np.empty([len(span) for span in wanted], self.dtype)
         for piece in self.pieces:
+            if piece.dtype == _RAW_BYTE:
+                raise DTensorError(
+                    f"{piece.path} holds raw bytes, which cannot be read as {self.dtype}",
+                    "Pass it to an input of the narrow type that was saved, or save it as float32 or int8.",
+                )
             bounds = zip(wanted, piece.start, piece.shape, strict=True)
             common = [range(max(span.start, first), min(span.stop, first + size)) for span, first, size in bounds]
             if all(common):
@@ -75,7 +92,8 @@ class FileArray(Operand):
         return result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self[(slice(None),) * self.rank], dtype)
+        checked = FileArray(self.type, [piece._replace(is_unzipped=bool(piece.member)) for piece in self.pieces])
+        return np.asarray(checked[(slice(None),) * self.rank], dtype)
 
     def __repr__(self) -> str:
         return f"<FileArray {self.type}>"
@@ -93,7 +111,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise DTensorError(f"cannot read {error.filename or path}: {error.strerror}", "Check the path.") from None
-    except (ValueError, KeyError, TypeError, AttributeError, EOFError, struct.error, zipfile.BadZipFile) as error:
+    except (*_MALFORMED, zipfile.BadZipFile) as error:
         raise DTensorError(f"{path} is damaged, or not of its kind ({error})", "Write it again.") from error
 
 
@@ -110,6 +128,8 @@ def open_array(path: AnyPath, name: str | None = None) -> FileArray:
 
 def open_arrays(path: AnyPath) -> dict[str, FileArray]:
     """The arrays of a .npy, .npz or .safetensors file, of a folder of those, or of a checkpoint, by name."""
+    import zipfile
+
     path = Path(path).absolute()
     with _reading(path):
         if (path / "manifest.json").is_file():
@@ -117,9 +137,26 @@ def open_arrays(path: AnyPath) -> dict[str, FileArray]:
         if path.is_dir():
             return _folder(path)
         path.stat()
-        if path.suffix not in _OPENERS:
+        if path.suffix not in _OPENERS and not zipfile.is_zipfile(path):
             raise DTensorError(f"{path} is not a file of arrays", f"Give one of {', '.join(_OPENERS)}, or a folder.")
-        return _OPENERS[path.suffix](path)
+        return _OPENERS.get(path.suffix, _npz)(path)
+
+
+def open_inputs(path: AnyPath, inputs: Mapping[str, TensorType], bound: Collection[str]) -> dict[str, FileArray]:
+    """The array for each input, by name. A `bound` one may be absent.
+
+    The others may also be keyed by their position among themselves, where that key names no input.
+    """
+    stored = open_arrays(path)
+    for i, name in enumerate(name for name in inputs if name not in bound):
+        keys = [name, *(key for key in (f"arg{i}", f"arr_{i}") if key not in inputs)]
+        if (key := next((key for key in keys if key in stored), None)) is None:
+            raise DTensorError(
+                f"{path} has no array for the input {name}; its arrays of numbers are {list(stored)[:8]}",
+                f"Store it as {' or '.join(map(repr, keys))}, with np.savez.",
+            )
+        stored[name] = stored[key]
+    return {name: stored[name].as_input(name, whole) for name, whole in inputs.items() if name in stored}
 
 
 def _folder(path: Path) -> dict[str, FileArray]:
@@ -132,16 +169,18 @@ def _folder(path: Path) -> dict[str, FileArray]:
 
 
 def _single(piece: Piece) -> FileArray:
-    whole, edition = TensorType(piece.shape, as_dtype(piece.dtype)), _edition(piece.path)
-    if not piece.member and not 0 <= piece.offset <= edition[0] - whole.nbytes:
+    dtype = as_dtype("uint8" if piece.dtype == _RAW_BYTE else piece.dtype)
+    whole, edition = TensorType(piece.shape, dtype), _edition(piece.path)
+    if not piece.is_unzipped and not 0 <= piece.offset <= edition[0] - whole.nbytes:
         raise ValueError("it is cut short")
     return FileArray(whole, [piece._replace(edition=edition)])
 
 
 def _npy_piece(path: Path, file: IO[bytes], offset: int = 0) -> Piece:
-    formats = np.lib.format
-    read = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
-    shape, is_fortran, dtype = read(file)
+    length = file.read(2 if np.lib.format.read_magic(file) == (1, 0) else 4)
+    # NumPy writes this name for float8_e5m2, and cannot read it back.
+    header = file.read(int.from_bytes(length, "little")).replace(b"'<f1'", b"'float8_e5m2'")
+    shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(io.BytesIO(struct.pack("<I", len(header)) + header))
     dtype = as_dtype("bfloat16") if dtype == np.dtype("V2") else dtype  # which is how np.save records it
     return Piece(path, offset + file.tell(), (0,) * len(shape), shape, dtype, is_fortran)
 
@@ -162,7 +201,8 @@ def _npz(path: Path) -> dict[str, FileArray]:
             name = entry.filename.removesuffix(".npy")
             with archive.open(entry) as file:
                 piece = _npy_piece(path, file, offset)
-            arrays[name] = _single(piece._replace(member=name) if entry.compress_type else piece)
+            with contextlib.suppress(DTensorError):  # strings and objects, which may lie beside the numbers
+                arrays[name] = _single(piece._replace(member=entry.filename, is_unzipped=bool(entry.compress_type)))
     return arrays
 
 

@@ -63,6 +63,8 @@ def emit_python(program: Program, device: int | None = None) -> Source:
     inputs = [border(x.name, x.type, layout) for x, layout in zip(graph.inputs, program.input_layouts, strict=True)]
     outputs = [border(n, x.type, layout) for (n, x), layout in zip(graph.outputs, program.output_layouts, strict=True)]
     own = "" if device is None else f", device={device}"
+    if bound := program.plan.graph.bound:
+        own += f", bound={list(bound)!r}"
     sections = [
         [f"mesh = {mesh!r}", *constants.definitions],
         ["INPUTS = {", *inputs, "}", "OUTPUTS = {", *outputs, "}\n"],

@@ -150,6 +150,16 @@ def test_jit_keeps_explicit_shardings_in_types(other):
         np.testing.assert_allclose(x, y, atol=1e-5)
 
 
+def test_a_shard_map_may_use_another_view_of_the_devices():
+    mesh = shuffled_mesh()
+    line = jax.sharding.Mesh(mesh.devices.ravel(), ("c",))
+    function = jax.shard_map(
+        lambda v: v.cumsum() + jax.lax.axis_index("c"), mesh=line, in_specs=P("c"), out_specs=P("c")
+    )
+    u = jax.device_put(np.arange(16, dtype=np.float32), NamedSharding(mesh, P("b")))
+    np.testing.assert_array_equal(dt.jit(function)(u), jax.jit(function)(u))
+
+
 def test_explicit_shardings_leave_the_plan_open():
     mesh = shuffled_mesh(AxisType.Explicit)
     u = jax.device_put(np.ones((8, 4), np.float32), NamedSharding(mesh, P("b")))
@@ -169,6 +179,12 @@ def test_results_have_the_types_that_jax_gives():
         assert tangent.dtype == jax.dtypes.float0
 
 
+def test_a_64_bit_array_stays_so_where_x64_is_off():
+    with jax.enable_x64(True):
+        u = jax.device_put(np.arange(8) / 3, NamedSharding(shuffled_mesh(), P("b")))
+    np.testing.assert_array_equal(dt.jit(jax.lax.neg)(u), jax.jit(jax.lax.neg)(u), strict=True)
+
+
 def test_jit_decorates_a_method():
     class Layer(NamedTuple):
         weight: jax.Array
@@ -183,7 +199,7 @@ def test_jit_decorates_a_method():
 
 def test_what_jax_cannot_hold_is_refused():
     rows = NamedSharding(shuffled_mesh(), P("b"))
-    line = NamedSharding(jax.sharding.Mesh(rows.mesh.devices.ravel(), ("c",)), P("c"))
+    cube = NamedSharding(jax.sharding.Mesh(rows.mesh.devices.reshape(2, 2, 2), ("p", "q", "r")), P("p"))
     sine, u = dt.jit(jnp.sin, in_shardings=rows), jnp.ones(8)
     for action, words in (
         (lambda: dt.jit(jnp.sum, static_argnums=1), "functools.partial"),
@@ -191,13 +207,17 @@ def test_what_jax_cannot_hold_is_refused():
         (lambda: sine(jax.new_ref(u)), "is a Ref"),
         (lambda: jax.jacrev(sine)(u), "no vmap"),
         (lambda: jax.jvp(sine, (u,), (u,)), "no forward-mode"),
-        (lambda: dt.jit(lambda x: jax.lax.with_sharding_constraint(x, line), rows)(u), "a mesh other than"),
+        (lambda: dt.jit(lambda x: jax.lax.with_sharding_constraint(x, cube), rows)(u), "a mesh other than"),
         (lambda: dt.jit(jnp.sin)(np.ones(4)), "0 meshes"),
         (lambda: dt.jit(jnp.sin, in_shardings=rows)(np.ones(6)), "does not divide"),
         (lambda: dt.jit(jnp.sin, in_shardings=(rows, rows))(np.ones(4)), "does not nest"),
         (lambda: jax.jit(lambda w: dt.jit(lambda x: x - w, in_shardings=rows)(np.ones(4)))(2.0), "closes over"),
         (lambda: dt.to_named_sharding(dt.Layout(["x:(1)2"], dt.Mesh({"x": 4}))), "whole mesh axes"),
         (lambda: dt.from_named_sharding(rows, 0), "0 dimensions"),
+        (
+            lambda: dt.from_named_sharding(NamedSharding(shuffled_mesh(AxisType.Explicit), P(reduced={"a"})), 1),
+            "reduced",
+        ),
     ):
         with pytest.raises(dt.DTensorError, match=words):
             action()

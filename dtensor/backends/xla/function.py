@@ -44,7 +44,7 @@ class PartitionedFunction:
         self._function, self._takes, self._gives, self._options = function, takes, gives, options
         self._known: dict[object, _Compiled] = {}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves, compiled = self._compiled(args, kwargs)
         try:
             return as_keys(jax.tree.unflatten(compiled.out_tree, compiled.run(*leaves)))
@@ -56,7 +56,7 @@ class PartitionedFunction:
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def program(self, *args: Any, **kwargs: Any) -> Program:
+    def program(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program that these arguments run, for its cost, collectives and plan."""
         return self._compiled(args, kwargs)[1].program
 

@@ -50,10 +50,15 @@ def explicit_part(sharding: Any) -> Any:
 
 def layout_of(sharding: Any, rank: int, mesh: Mesh | None = None) -> Layout:
     """On `mesh`, or else on one whose ids are the indices of the sharding's devices among JAX's."""
-    if not isinstance(sharding, NamedSharding) or len(sharding.spec) > rank or sharding.spec.unreduced:
+    if (
+        not isinstance(sharding, NamedSharding)
+        or len(sharding.spec) > rank
+        or sharding.spec.unreduced
+        or sharding.spec.reduced
+    ):
         raise DTensorError(
             f"{sharding!r} is not a layout of {rank} dimensions",
-            "Give a NamedSharding with at most one entry for each, and nothing unreduced.",
+            "Give a NamedSharding with at most one entry for each, and nothing reduced or unreduced.",
         )
     if mesh is None:
         ids = None

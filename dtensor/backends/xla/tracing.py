@@ -18,36 +18,29 @@ _ASKED_FOR = re.compile(r'["/](reshard|sharding_constraint|device_put)"')
 
 
 def trace(function: Callable[..., Any], types: Sequence[Any], mesh: Any) -> tuple[Any, Graph]:
-    """The graph is annotated with the shardings that JAX's types give to the results, if they do."""
-    traced, is_typed = _traced(function, types, mesh)
-    graph = _graph_of(traced, mesh)
-    kept = {x.name for x in graph.outputs if is_typed}
-    graph.annotations = {name: layout for name, layout in graph.annotations.items() if name in kept}
-    return traced, graph
+    """Types keep their explicit shardings, from which a shard_map can take its blocks, and those fix the results'.
 
-
-def _traced(function: Callable[..., Any], types: Sequence[Any], mesh: Any) -> tuple[Any, bool]:
-    """Types keep their explicit shardings, from which a shard_map can take its blocks.
-
-    JAX's rules for those refuse an op whose result could lie in several ways. The planner needs no such rules.
+    JAX's rules for them refuse an op whose result could lie in several ways. The planner needs no such rules.
     """
 
-    def with_specs(specs: Sequence[Any]) -> Any:
-        shardings = [NamedSharding(mesh, spec) if mesh.explicit_axes else None for spec in specs]
-        shapes = [
-            jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type, sharding=sharding)
-            for t, sharding in zip(types, shardings, strict=True)
-        ]
-        return jax.jit(function, keep_unused=True).trace(*shapes)
+    def with_specs(specs: Sequence[Any], fixes_results: bool) -> tuple[Any, Graph]:
+        # Not ShapeDtypeStructs, which would narrow a 64-bit array where x64 is off.
+        typed = [t.update(sharding=NamedSharding(mesh.abstract_mesh, x)) for t, x in zip(types, specs, strict=True)]
+        shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
+        traced = jax.jit(function, in_shardings=shardings, keep_unused=True).trace(*typed)
+        graph = _graph_of(traced, mesh)
+        kept = {x.name for x in graph.outputs if fixes_results}
+        graph.annotations = {name: layout for name, layout in graph.annotations.items() if name in kept}
+        return traced, graph
 
     try:
-        return with_specs([t.sharding.spec for t in types]), bool(mesh.explicit_axes)
+        return with_specs([t.sharding.spec for t in types], bool(mesh.explicit_axes))
     except Exception:
-        with contextlib.suppress(Exception):
-            if mesh.explicit_axes and "shard_map" not in str(
-                (plain := with_specs([PartitionSpec()] * len(types))).jaxpr
-            ):
-                return plain, False
+        if mesh.explicit_axes:
+            with contextlib.suppress(Exception):
+                traced, graph = with_specs([PartitionSpec()] * len(types), False)
+                if "shard_map" not in str(traced.jaxpr):
+                    return traced, graph
         raise
 
 

@@ -131,6 +131,19 @@ def test_shard_map_sends_no_more_than_it_was_written_to(function, gives, wire_by
     assert program.cost.wire_bytes <= wire_bytes
 
 
+def test_a_shard_map_on_one_device_needs_no_region():
+    def function(x):
+        x = lax.psum(x, "z") + lax.axis_index("z") + lax.ppermute(x, "z", [(0, 0)]) + lax.ppermute(x + 1, "z", [])
+        x = lax.psum_scatter(lax.all_gather(x, "z", tiled=True), "z", tiled=True)
+        return lax.all_to_all(x, "z", 0, 1, tiled=True)
+
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "z")
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=P("z"), out_specs=P("z"))
+    lowered = jax.jit(mapped, in_shardings=NamedSharding(mesh, P("z"))).lower(X)
+    assert "manual_computation" not in lowered.as_text()
+    assert_close(dt.partition(dt.read_stablehlo(lowered.as_text())).run(X), lowered.compile()(X))
+
+
 def test_shard_map_over_some_axes():
     def function(x):
         return lax.psum(lax.with_sharding_constraint(x * x, P(None, "b")), "a")

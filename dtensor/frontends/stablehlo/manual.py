@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dtensor.frontends.stablehlo.batching import merged_into, split_from
+from dtensor.frontends.stablehlo.custom_calls import has_effects
 from dtensor.frontends.stablehlo.lifting import Lifted, Lifter, sizes, union
 from dtensor.frontends.stablehlo.shardings import axis_names
 from dtensor.frontends.stablehlo.statement import Foreign, Statement, keep, lowers
@@ -34,6 +35,17 @@ def _manual_computation(builder: Builder, s: Statement) -> Sequence[Value]:
     if mesh is None:
         return s.wait().run(s.regions[0], dict(zip(s.regions[0].args, s.operands, strict=True)))
     return [x.value for x in _Region(builder, s, mesh).lift(*map(Lifted, s.operands))]
+
+
+@lowers("all_gather", "all_reduce", "all_to_all", "collective_permute", "reduce_scatter", "partition_id")
+def _collective(builder: Builder, s: Statement) -> Sequence[Value]:
+    """JAX writes no region for a shard_map on one device, where a collective has no one to talk to."""
+    is_alone = s.meshes.main and s.meshes.main.size == 1
+    if not is_alone or any(ids := s.ints("replica_groups", "source_target_pairs", default=())):
+        return keep(builder, s, s.name, has_effects(s))
+    if s.kind == "partition_id" or (s.kind == "collective_permute" and not ids):
+        return [builder.full(t.shape, 0, t.dtype) for t in s.results]
+    return s.operands
 
 
 @dataclasses.dataclass

@@ -49,7 +49,7 @@ def propagate(
     """
     for kind, variant in variants.items():
         if kind not in EXPANDERS:
-            known = ["strict", "memory", "hardware", *EXPANDERS]
+            known = ["strict", "memory", "hardware", *(k for k, op in EXPANDERS.items() if op.variant_names)]
             raise DTensorError(f"there is no planning option {kind!r}", did_you_mean(kind, known))
         if (names := EXPANDERS[kind].variant_names) and variant not in names:
             raise DTensorError(f"{kind} has no algorithm {variant!r}", f"Choose from {', '.join(names)}.")

@@ -257,3 +257,16 @@ def test_two_processes(tmp_path):
             assert status == 0, output
     finally:
         processes[1].kill()
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_partition_specs_take_the_mesh_of_each_call(axis_type):
+    x = np.arange(32, dtype=np.float32).reshape(8, 4)
+    doubled = dt.jit(lambda x: 2 * x, in_shardings=P("a"), out_shardings=P("a"))
+    for mesh in shuffled_mesh(axis_type), jax.make_mesh((2, 4), ("a", "b"), (axis_type,) * 2):
+        with jax.set_mesh(mesh):
+            y = doubled(x)
+        assert y.sharding.is_equivalent_to(NamedSharding(mesh, P("a")), 2)
+        np.testing.assert_array_equal(y, 2 * x)
+    with pytest.raises(dt.DTensorError, match="names no mesh"):
+        doubled(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from dtensor.backends.xla.gradients import differentiable, pullback
 from dtensor.backends.xla.keys import as_bits, as_keys, is_opaque
@@ -42,6 +43,7 @@ class PartitionedFunction:
             raise DTensorError(f"dt.jit has no {min(missing)}", f"Leave it out. {_BIND}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._takes, self._gives, self._options = function, takes, gives, options
+        self._has_specs = any(isinstance(x, PartitionSpec) for x in jax.tree.leaves((takes, gives)))
         self._known: dict[object, _Compiled] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,21 +67,26 @@ class PartitionedFunction:
         if any(map(is_opaque, leaves)):
             return self._compiled(as_bits(args), as_bits(kwargs))
         types, own = tuple(map(_type_of, leaves)), tuple(map(_own_sharding, leaves))
-        key = (tree, types, own, _SETTINGS.trace().jaxpr)
+        mesh = _context_mesh() if self._has_specs else None
+        key = (tree, types, own, mesh, _SETTINGS.trace().jaxpr)
         if key not in self._known:
-            given = _per_leaf(self._takes, args, "in_shardings") + [None] * len(jax.tree.leaves(kwargs))
-            self._known[key] = self._compile(tree, types, [a or b for a, b in zip(given, own, strict=True)])
+            takes, gives = jax.tree.map(
+                lambda x: NamedSharding(mesh, x) if mesh and isinstance(x, PartitionSpec) else x,
+                (self._takes, self._gives),
+            )
+            given = _per_leaf(takes, args, "in_shardings") + [None] * len(jax.tree.leaves(kwargs))
+            self._known[key] = self._compile(tree, types, [a or b for a, b in zip(given, own, strict=True)], gives)
         return leaves, self._known[key]
 
-    def _compile(self, tree: Any, types: Sequence[Any], takes: list[Any]) -> _Compiled:
+    def _compile(self, tree: Any, types: Sequence[Any], takes: list[Any], out_shardings: Any) -> _Compiled:
         def flat(*leaves: Any) -> Any:
             args, kwargs = as_keys(jax.tree.unflatten(tree, leaves))
             return as_bits(self._function(*args, **kwargs))
 
         flat.__name__ = getattr(self._function, "__name__", "main")
-        jax_mesh = _one_mesh([*takes, *jax.tree.leaves(self._gives)])
+        jax_mesh = _one_mesh([*takes, *jax.tree.leaves(out_shardings)])
         traced, graph = trace(flat, types, jax_mesh)
-        gives = _per_leaf(self._gives, traced.out_info, "out_shardings")
+        gives = _per_leaf(out_shardings, traced.out_info, "out_shardings")
         graph.mesh = mesh = Mesh(jax_mesh.shape)
         if len(graph.inputs) > len(takes):
             raise DTensorError(
@@ -126,6 +133,16 @@ def _type_of(x: Any) -> Any:
     except (TypeError, OverflowError) as error:
         raise DTensorError(f"JAX cannot trace an argument ({error})", _BIND) from None
     raise DTensorError(f"an argument is a {found}", "Pass an array, and return its new value.")
+
+
+def _context_mesh() -> Any:
+    with contextlib.suppress(ValueError):  # inside jax.jit, JAX knows only the shape of the mesh
+        if not (mesh := jax.sharding.get_mesh()).empty:
+            return mesh
+    raise DTensorError(
+        "a PartitionSpec names no mesh",
+        "Give a NamedSharding, or call the function under jax.set_mesh, outside jax.jit.",
+    )
 
 
 def _own_sharding(x: Any) -> Any:

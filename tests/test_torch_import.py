@@ -60,6 +60,22 @@ def test_bad_shapes_are_refused(dynamic, shapes, message):
         dt.from_torch(dynamic[1], shapes)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_shapes_must_take_the_branches_that_the_export_took(strict):
+    model = Function(lambda x, scale: x * scale if x.shape[0] % 2 else x + 1)
+    dims = [({0: torch.export.Dim.AUTO}, None)]
+    exported = torch.export.export(model, (X, 3), dynamic_shapes=dims, strict=strict)
+    exported.example_inputs = None
+    assert_close(dt.from_torch(exported, {"*": (4, 4)}).run(X[:4]), model(X[:4], 3))
+    with pytest.raises(dt.DTensorError, match=r"break a condition.*% 2 == 0"):
+        dt.from_torch(exported, {"*": (5, 4)})
+
+
+def test_one_example_for_two_arguments_is_refused():
+    with pytest.raises(dt.DTensorError, match="inputs_0 and inputs_1 were one tensor"):
+        dt.from_torch(torch.export.export(Function(torch.sub), (X, X)))
+
+
 def test_mutated_buffers_are_variables():
     model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).train()
     graph = dt.from_torch(torch.export.export(copy.deepcopy(model), (X,)))

@@ -14,12 +14,12 @@ from dtensor.frontends.numpy import Trace, Tracer, active, as_value, map_leaves
 from dtensor.frontends.numpy.context import untraced
 from dtensor.frontends.numpy.operands import Tensor
 from dtensor.frontends.torch.gradients import Differentiation
-from dtensor.frontends.torch.internals import is_fake
+from dtensor.frontends.torch.internals import broken_guard, example_leaves, is_fake
 from dtensor.frontends.torch.lowering import Lowering
 from dtensor.frontends.torch.mutation import without_shared_writes
 from dtensor.frontends.torch.no_grad import with_detaches
 from dtensor.frontends.torch.sizes import Sizes, solve_sizes
-from dtensor.frontends.torch.tensors import MissingWeight, as_numpy
+from dtensor.frontends.torch.tensors import MissingWeight, as_numpy, meta_tensor
 from dtensor.ir.graph import Graph
 from dtensor.ir.trees import Tree
 from dtensor.variable import Variable
@@ -41,7 +41,7 @@ def import_program(
         )
     if lost := [name for name, x in exported.constants.items() if is_fake(x)]:
         raise DTensorError(f"the export has lost the data of {lost[0]}", "Write .detach() in place of .data.")
-    exported = without_shared_writes(with_detaches(exported) if gradients else exported)
+    original, exported = exported, without_shared_writes(with_detaches(exported) if gradients else exported)
     nodes = exported.graph.find_nodes(op="placeholder")
     specs = dict(zip(nodes, exported.graph_signature.input_specs, strict=True))
     user_nodes = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
@@ -49,6 +49,8 @@ def import_program(
     tree = Tree.of(arguments)
     named = dict(zip(tree.paths(), tree.flatten(arguments), strict=True))
     sizes = solve_sizes({name: node.meta["val"] for name, node in named.items()}, shapes, exported.range_constraints)
+    _require_distinct(original, dict(zip(named.values(), named, strict=True)), user_nodes)
+    _require_guards(original, sizes, {node: specs[node] for node in user_nodes})
     with Trace("forward", mesh, find_lines=False).activate() as trace:
         inputs = {node: Tracer(trace.input(name, sizes.types(node.meta["val"]))) for name, node in named.items()}
         weights = _Weights(exported, sizes)
@@ -82,6 +84,27 @@ def _arguments(exported: Any, nodes: list[torch.fx.Node]) -> dict[str, Any]:
     names = exported.module_call_graph[0].signature.forward_arg_names or [f"arg{i}" for i in range(len(args))]
     given = dict(zip(names, args, strict=False)) | kwargs
     return {name: nested for name, nested in given.items() if Tree.of(nested).flatten(nested)}
+
+
+def _require_distinct(exported: Any, names: Mapping[torch.fx.Node, str], nodes: Sequence[torch.fx.Node]) -> None:
+    first: dict[int, torch.fx.Node] = {}
+    for node, example in zip(nodes, example_leaves(exported), strict=False):
+        twin = first.setdefault(id(example), node)
+        if node in names and bool(node.users) != bool(twin.users):
+            raise DTensorError(
+                f"{names[twin]} and {names[node]} were one tensor at export, so the program reads one for both",
+                "Export with a separate tensor for each, such as x and x.clone().",
+            )
+
+
+def _require_guards(exported: Any, sizes: Sizes, specs: Mapping[torch.fx.Node, Any]) -> None:
+    """Export follows Python's branches on dynamic sizes, so its program serves only sizes that take the same ones."""
+    types = {node: sizes.types(node.meta.get("val")) for node in specs}
+    leaves = [meta_tensor(t) if t else _fixed_argument(node, specs[node]) for node, t in types.items()]
+    if guard := broken_guard(exported, leaves):
+        raise DTensorError(
+            f"the shapes break a condition of the export: {guard}", "Give other shapes, or export with these."
+        )
 
 
 def _nested(spec: Any, leaves: Iterator[Any]) -> Any:

@@ -12,6 +12,7 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 
 Operator = Any
 """One overload of an op, such as `torch.ops.aten.add.Tensor`."""
@@ -108,6 +109,24 @@ def with_own_graph(exported: torch.export.ExportedProgram) -> torch.export.Expor
     twin = copy.copy(exported)
     twin._graph_module = copy.deepcopy(exported.graph_module)
     return twin
+
+
+def example_leaves(exported: torch.export.ExportedProgram) -> list[Any]:
+    """The flat arguments of the export, or none if the program has dropped them."""
+    return tree_leaves(exported.example_inputs) if exported.example_inputs else []
+
+
+def broken_guard(exported: torch.export.ExportedProgram, leaves: Sequence[Any]) -> str | None:
+    """What the export assumed of its dynamic sizes that is false of the flat arguments `leaves`."""
+    if not exported._guards_code:
+        return None
+    twin = copy.copy(exported)
+    twin._example_inputs = exported.call_spec.in_spec.unflatten(leaves)  # without examples, module() has no guards
+    try:
+        twin.module()._guards_fn(*leaves)
+    except AssertionError as error:
+        return str(error).removeprefix("Guard failed: ")
+    return None
 
 
 def expression_of(size: Any) -> Any:

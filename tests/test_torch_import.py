@@ -1,6 +1,7 @@
 """The border of an exported program: names, sizes, state, errors, and PyTorch's placements."""
 
 import copy
+import io
 import itertools
 
 import numpy as np
@@ -13,6 +14,12 @@ import dtensor as dt
 from tests.torch_support import MESH, Function, assert_close, gradients_of, partition
 
 X = torch.arange(24.0).reshape(6, 4).sin()
+
+
+def reloaded(exported):
+    torch.export.save(exported, file := io.BytesIO())
+    file.seek(0)
+    return torch.export.load(file)
 
 
 class Nested(nn.Module):
@@ -161,17 +168,21 @@ def with_a_mask_like_it(w):
     return mask * w
 
 
-STOPPING = [beside_a_write, after_an_idle_cast, detached_in_place, written_while_untracked]
+def written_in_a_copy(w):
+    copied = w.detach().T.reshape(-1)
+    copied[0] = 3
+    return copied.reshape(6, 4) * w
+
+
+STOPPING = [written_in_a_copy, beside_a_write, after_an_idle_cast, detached_in_place, written_while_untracked]
 STOPPING += [after_a_metric, after_an_idle_cast_in_autocast, with_a_mask_like_it]
 
 
 @pytest.mark.parametrize(("function", "is_saved"), [*((f, False) for f in STOPPING), (after_an_idle_cast, True)])
-def test_gradients_stop_where_autograd_stops_them(function, is_saved, tmp_path):
+def test_gradients_stop_where_autograd_stops_them(function, is_saved):
     model = Function(lambda w: function(w).sum(), X)
     exported = torch.export.export(model, ())
-    if is_saved:
-        torch.export.save(exported, tmp_path / "model.pt2")
-        exported = torch.export.load(tmp_path / "model.pt2")
+    exported = reloaded(exported) if is_saved else exported
     before = str(exported)
     assert_close(dt.from_torch(exported, gradients=True).run()[1], gradients_of(model(), model))
     assert str(exported) == before
@@ -194,9 +205,24 @@ def added_to_a_detached_one(w):
     return total
 
 
-@pytest.mark.parametrize("write", [clamped, rounded, added_to_a_detached_one])
-def test_a_write_that_autograd_does_not_see_is_refused(write):
+def zeroed_through_views(w):
+    w.detach().reshape(4, 6).unbind()[1].zero_()
+    return w
+
+
+def given_as_out(w):
+    with torch.no_grad():
+        torch.sin(X, out=w)
+    return w
+
+
+@pytest.mark.parametrize(
+    ("write", "is_saved"),
+    [*((f, False) for f in [clamped, rounded, added_to_a_detached_one, given_as_out]), (zeroed_through_views, True)],
+)
+def test_a_write_that_autograd_does_not_see_is_refused(write, is_saved):
     exported = torch.export.export(Function(lambda w: write(w * 2).sum(), X), ())
+    exported = reloaded(exported) if is_saved else exported
     with pytest.raises(dt.DTensorError, match="a tensor that needs a gradient"):
         dt.from_torch(exported, gradients=True)
 
@@ -234,11 +260,10 @@ def test_misuse_is_explained():
     assert_close(graph.run(X), X @ X[:2].T)
 
 
-def test_a_saved_program_imports(tmp_path):
+def test_a_saved_program_imports():
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 4))
     model[2].weight = model[0].weight
-    torch.export.save(torch.export.export(model, (X,)), tmp_path / "model.pt2")
-    assert_close(dt.from_torch(torch.export.load(tmp_path / "model.pt2")).run(X), model(X))
+    assert_close(dt.from_torch(reloaded(torch.export.export(model, (X,)))).run(X), model(X))
 
 
 def chunk(x, count, dim, index):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,15 +11,14 @@ from dtensor.frontends.numpy import Tracer, control
 if TYPE_CHECKING:
     from dtensor.frontends.torch.lowering import Lowering
 
+GRAD_MODE = "wrap_with_set_grad_enabled"
+BODY_POSITIONS = {GRAD_MODE: 1, "wrap_with_autocast": 4}
+"""Ops that run a body in a mode. The mode's settings come before the body, and its operands after."""
 
-def _with_grad_mode(lowering: Lowering, enabled: bool, body: Any, *operands: Any) -> Any:
-    """`with_detaches` has said what the mode means."""
-    return lowering.run(body, operands)
 
-
-def _with_autocast(lowering: Lowering, _: str, dtype: Any, enabled: bool, cache: bool, body: Any, *xs: Any) -> Any:
-    """The types that the export recorded already say what autocast chose."""
-    return lowering.run(body, xs)
+def _in_mode(position: int, lowering: Lowering, *args: Any) -> Any:
+    """`with_detaches` has said what a grad mode means, and the recorded types say what autocast chose."""
+    return lowering.run(args[position], args[position + 1 :])
 
 
 def _cond(lowering: Lowering, pred: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
@@ -49,8 +49,7 @@ def _scan(lowering: Lowering, body: Any, init: Sequence[Any], xs: Sequence[Any],
 
 
 CONTROL_FLOW: dict[str, Callable[..., Any]] = {
-    "wrap_with_set_grad_enabled": _with_grad_mode,
-    "wrap_with_autocast": _with_autocast,
+    **{name: functools.partial(_in_mode, position) for name, position in BODY_POSITIONS.items()},
     "cond": _cond,
     "while_loop": _while_loop,
     "scan": _scan,

@@ -61,6 +61,24 @@ def may_return_operand(target: Any) -> bool:
     return name in _MAY_BE_IDLE or "dropout" in name or any(result.alias_info for result in target._schema.returns)
 
 
+def shares_memory(node: torch.fx.Node) -> bool:
+    """Whether the result of a node that writes nothing lies in the memory of its first argument.
+
+    A saved program's examples no longer say so. An op such as `reshape` decides by its operand, and is run again.
+    """
+    if not may_return_operand(node.target) or not isinstance(node.args[0], torch.fx.Node):
+        return False
+    if not _is_composite(node.target) or isinstance(node.meta["val"], list | tuple):
+        return True
+    return rerun(node).untyped_storage() is node.args[0].meta["val"].untyped_storage()
+
+
+def rerun(node: torch.fx.Node) -> Any:
+    """The result of a node's op on the examples of its operands."""
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+    return node.target(*args, **kwargs)
+
+
 def is_fake(held: object) -> bool:
     return isinstance(held, FakeTensor)
 

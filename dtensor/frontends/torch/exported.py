@@ -14,7 +14,7 @@ from dtensor.frontends.numpy import Trace, Tracer, active, as_value, map_leaves
 from dtensor.frontends.numpy.context import untraced
 from dtensor.frontends.numpy.operands import Tensor
 from dtensor.frontends.torch.gradients import Differentiation
-from dtensor.frontends.torch.internals import broken_guard, example_leaves, is_fake
+from dtensor.frontends.torch.internals import broken_guard, example_leaves, is_fake, nodes_of
 from dtensor.frontends.torch.lowering import Lowering
 from dtensor.frontends.torch.mutation import without_shared_writes
 from dtensor.frontends.torch.no_grad import with_detaches
@@ -28,6 +28,7 @@ from layouts.types import kind_of
 
 RANDOM_KEY = "random_key"
 _HELD = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_WITH_STATUS = (torch.ops.aten.linalg_cholesky_ex.default, torch.ops.aten.linalg_inv_ex.default)
 _WRITES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
@@ -50,6 +51,7 @@ def import_program(
     named = dict(zip(tree.paths(), tree.flatten(arguments), strict=True))
     sizes = solve_sizes({name: node.meta["val"] for name, node in named.items()}, shapes, exported.range_constraints)
     _require_distinct(original, dict(zip(named.values(), named, strict=True)), user_nodes)
+    _require_unread_status(exported.graph_module)
     _require_guards(original, sizes, {node: specs[node] for node in user_nodes})
     with Trace("forward", mesh, find_lines=False).activate() as trace:
         inputs = {node: Tracer(trace.input(name, sizes.types(node.meta["val"]))) for name, node in named.items()}
@@ -105,6 +107,17 @@ def _require_guards(exported: Any, sizes: Sizes, specs: Mapping[torch.fx.Node, A
         raise DTensorError(
             f"the shapes break a condition of the export: {guard}", "Give other shapes, or export with these."
         )
+
+
+def _require_unread_status(module: torch.fx.GraphModule) -> None:
+    for node in nodes_of(module):
+        if node.target in _WITH_STATUS:
+            readers = {reader.target for item in node.users if item.args[1] == 1 for reader in item.users}
+            if readers - {torch.ops.aten._linalg_check_errors.default}:
+                raise DTensorError(
+                    f"the program reads the info of {node.target}, which is not computed here",
+                    "Test the result with isfinite instead.",
+                )
 
 
 def _nested(spec: Any, leaves: Iterator[Any]) -> Any:

@@ -16,6 +16,7 @@ from dtensor.frontends.numpy import Tracer, active, as_value
 from dtensor.frontends.numpy.operands import Tensor
 from dtensor.frontends.torch.calls import Call, Unsupported
 from dtensor.frontends.torch.lowering import Lowering, decomposed, traced
+from dtensor.frontends.torch.restated import restatement
 from dtensor.frontends.torch.sizes import Sizes
 from dtensor.frontends.torch.stamps import Renaming, Stamp
 from dtensor.frontends.torch.tensors import meta_tensor
@@ -75,9 +76,13 @@ class Differentiation(Lowering):
 
     def _joint_or_parts(self, call: Call, types: list[TensorType], tracked: tuple[bool, ...]) -> Any:
         """Where the backward op cannot be lowered, the ops that the call decomposes into go on the tape instead."""
+        if restatement(call.op):
+            with contextlib.suppress(Unsupported):
+                return decomposed(call, types)
         try:
             return self._joint(call, types, tracked)
         except Unsupported as error:
+            self.stamp(call, types)  # what a rule refuses stays refused
             with contextlib.suppress(Unsupported):
                 module = decomposed(call, types)
                 if all(node.target is not call.op for node in module.graph.nodes):

@@ -79,6 +79,11 @@ def rerun(node: torch.fx.Node) -> Any:
     return node.target(*args, **kwargs)
 
 
+def nodes_of(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    """Those of the graphs inside it too."""
+    return [node for part in module.modules() if isinstance(part, torch.fx.GraphModule) for node in part.graph.nodes]
+
+
 def is_fake(held: object) -> bool:
     return isinstance(held, FakeTensor)
 
@@ -105,8 +110,6 @@ def _is_composite(op: Operator) -> bool:
 
 def decomposition(op: Operator) -> Callable[..., Any] | None:
     """A function that computes `op` by other ops when it is traced."""
-    if op is torch.ops.aten.copy.default:  # which has neither a decomposition nor a derivative
-        return lambda x, source, _: source.to(x.dtype).expand_as(x)
     found: Callable[..., Any] | None = op if _is_composite(op) else decomposition_table.get(op)
     return found
 

@@ -20,12 +20,14 @@ from dtensor import random
 from dtensor.frontends.numpy import Trace, Tracer, active, as_value
 from dtensor.frontends.numpy.operands import PYTHON_TYPES, Tensor
 from dtensor.frontends.torch import internals
+from dtensor.frontends.torch.autocast import autocast_dtype, is_castable
 from dtensor.frontends.torch.calls import Call, Unsupported
 from dtensor.frontends.torch.control import CONTROL_FLOW
+from dtensor.frontends.torch.restated import restatement
 from dtensor.frontends.torch.rules import Rule, find_rule
 from dtensor.frontends.torch.sizes import SYMBOLIC, DataDependent, Sizes
 from dtensor.frontends.torch.stamps import Renaming, Stamp
-from dtensor.frontends.torch.tensors import as_numpy, meta_tensor
+from dtensor.frontends.torch.tensors import as_numpy, meta_tensor, torch_dtype
 from dtensor.ir.ops import Location, Value
 from layouts import DTensorError, TensorType
 from layouts.types import kind_of
@@ -34,6 +36,9 @@ KEY = TensorType((2,), np.uint32)
 _UNKNOWN = object()  # the result of an op that could not be lowered, and whose shape depends on the data
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH_FOLDER = torch.__path__[0]
+_ON_NUMBERS: dict[Any, Callable[..., Tensor]] = {
+    torch.sym_max: np.maximum, torch.sym_min: np.minimum, torch.sym_float: lambda x: x.astype(float),
+}  # fmt: skip
 _CHECKS_OF_DATA = {"_assert_async", "_assert_tensor_metadata", "_linalg_check_errors", "sym_constrain_range_for_size"}
 
 
@@ -93,26 +98,49 @@ class Lowering:
             raise DTensorError(f"the shapes break a condition of the export: {args[1]}", "Give other shapes.")
         if name == "_assert_scalar" or name in _CHECKS_OF_DATA:
             return None
-        if name == "as_strided" and not _is_plain_memory(node.args[0].meta["val"]):
+        if name in ("as_strided", "as_strided_copy", "as_strided_scatter") and not _is_plain_memory(
+            node.args[0].meta["val"]
+        ):
             raise Unsupported("of a view")
-        if internals.is_mutating(op) and (op := internals.out_of_place(op)) is None:
+        if isinstance(out, tuple) and any(isinstance(t, tuple) for t in out):
+            raise Unsupported("it gives a list among its results")
+        if not internals.is_mutating(op):
+            results = self.call(*self._autocast(*Call.of(op, args, kwargs, out)))
+        elif pure := internals.out_of_place(op):
+            results = self.call(*Call.of(pure, args, kwargs, out))
+        else:
             raise Unsupported
-        results = self.call(*Call.of(op, args, kwargs, out))
         return results if isinstance(out, tuple) else results[0]
+
+    def _autocast(self, call: Call, tensors: list[Tracer]) -> tuple[Call, list[Tracer]]:
+        """With the casts that autocast makes, which the export leaves out."""
+        if (dtype := autocast_dtype(call, [x.type for x in tensors])) is None:
+            return call, tensors
+
+        def cast(x: Tracer) -> Tracer | None:
+            to = Call.of(
+                torch.ops.aten._to_copy.default, [x], {"dtype": torch_dtype(dtype)}, TensorType(x.shape, dtype)
+            )
+            return self.call(*to)[0] if is_castable(x.type, dtype) else x
+
+        return Call.of(call.op, *call.arguments(map(cast, tensors)), call.out)
 
     def call(self, call: Call, tensors: list[Tracer]) -> list[Tracer | None]:
         rule = find_rule(call.op)
         if rule and rule.looks_back:
             return _tracers(_fitted(call, self._by_rule(rule, call, tensors)))
+        return self.apply(self.stamp(call, [x.type for x in tensors]), tensors, {})
+
+    def stamp(self, call: Call, types: list[TensorType]) -> Stamp:
         if call not in self.stamps:
             self.stamps[call] = Unsupported()  # what a decomposition finds if it leads back to the same call
             try:
-                self.stamps[call] = self._record(call, [x.type for x in tensors])
+                self.stamps[call] = self._record(call, types)
             except Unsupported as error:
                 self.stamps[call] = error
         if isinstance(stamp := self.stamps[call], Unsupported):
             raise Unsupported(*stamp.args)
-        return self.apply(stamp, tensors, {})
+        return stamp
 
     def apply(self, stamp: Stamp, tensors: Sequence[Tracer], renaming: Renaming) -> list[Tracer | None]:
         """The last input of a call's stamp is its key, or None if it draws no random numbers."""
@@ -172,14 +200,12 @@ class Lowering:
             out = self.sizes.types(node.meta.get("val"))
         except DataDependent:
             return _UNKNOWN
-        if isinstance(out, tuple):
-            return [t and Tracer(active().full(t.shape, 0, t.dtype)) for t in out]
-        return Tracer(active().full(out.shape, 0, out.dtype)) if out else _UNKNOWN
+        return _UNKNOWN if out is None else _zeros(out)
 
     def _skip(self, node: torch.fx.Node) -> Any:
         """An op that follows one of unknown shape can be judged only by its name."""
         op, makes_tensor = node.target, isinstance(node.meta.get("val"), torch.Tensor)
-        if makes_tensor and internals.is_operator(op) and not find_rule(op) and not internals.decomposition(op):
+        if makes_tensor and internals.is_operator(op) and not find_rule(op) and not _decomposition(op):
             raise Unsupported
         return self._stand_in(node)
 
@@ -199,10 +225,18 @@ def traced(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> to
         raise Unsupported(str(error).partition("\n")[0]) from error
 
 
+def _decomposition(op: internals.Operator) -> Callable[..., Any] | None:
+    return restatement(op) or internals.decomposition(op)
+
+
 def decomposed(call: Call, types: Sequence[TensorType]) -> torch.fx.GraphModule:
-    if (function := internals.decomposition(call.op)) is None:
+    if (function := _decomposition(call.op)) is None:
         raise Unsupported
     return traced(lambda *tensors: call.run(function, tensors), list(map(meta_tensor, types)))
+
+
+def _zeros(out: Any) -> Any:
+    return list(map(_zeros, out)) if isinstance(out, tuple) else out and Tracer(active().full(out.shape, 0, out.dtype))
 
 
 def _tracers(values: Sequence[Value | None]) -> list[Tracer | None]:
@@ -222,6 +256,8 @@ def _number_from_data(op: Any, args: Sequence[Any]) -> Tensor:
     """What `.item()` gives, and Python's arithmetic on that, stays a tensor of rank 0."""
     if op in vars(operator).values():
         return op(*args)
+    if op in _ON_NUMBERS:
+        return _ON_NUMBERS[op](*args)
     if internals.is_operator(op) and internals.names_of(op)[1] in ("item", "_local_scalar_dense"):
         return args[0].reshape(()).astype(PYTHON_TYPES.get(kind_of(args[0].dtype), bool))
     raise Unsupported("of a number that the data decides")

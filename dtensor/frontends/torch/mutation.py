@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from dtensor.frontends.torch.internals import is_mutating, is_operator, may_alias, names_of, out_of_place
+from dtensor.frontends.torch.internals import is_mutating, is_operator, may_alias, names_of, nodes_of, out_of_place
 from layouts import DTensorError
 
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm", "native_batch_norm", "_batch_norm_impl_index")
@@ -14,8 +14,7 @@ _UPDATE_STATISTICS = ("batch_norm", "instance_norm", "native_batch_norm", "_batc
 
 def without_shared_writes(exported: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """A program whose only in-place ops write to tensors that nothing else can see."""
-    modules = [m for m in exported.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
-    if not any(_is_shared_write(node) for module in modules for node in module.graph.nodes):
+    if not any(map(_is_shared_write, nodes_of(exported.graph_module))):
         return exported
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):

@@ -11,24 +11,31 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from dtensor.frontends.torch.control import BODY_POSITIONS, GRAD_MODE
-from dtensor.frontends.torch.internals import is_mutating, may_return_operand, rerun, shares_memory, with_own_graph
+from dtensor.frontends.torch.internals import (
+    is_mutating,
+    may_return_operand,
+    nodes_of,
+    rerun,
+    shares_memory,
+    with_own_graph,
+)
 from layouts import DTensorError
 
 _DETACH, _DETACH_IN_PLACE = torch.ops.aten.detach.default, torch.ops.aten.detach_.default
 
 
 def with_detaches(exported: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    if any(_stops_gradients(node) or node.target is _DETACH_IN_PLACE for node in _nodes(exported.graph_module)):
+    if any(_stops_gradients(node) or node.target is _DETACH_IN_PLACE for node in nodes_of(exported.graph_module)):
         exported = with_own_graph(exported)
     module, weights = exported.graph_module, exported.state_dict
-    regions = [_body(node) for node in _nodes(module) if _stops_gradients(node)]
-    for node in _nodes(module):
+    regions = [_body(node) for node in nodes_of(module) if _stops_gradients(node)]
+    for node in nodes_of(module):
         if node.target is _DETACH_IN_PLACE:  # export has given its result to all later users
             node.target = _DETACH
             node.graph.owning_module.recompile()
     for body in regions:
         _drop_idle_ops(body)
-    if any(is_mutating(node.target) for node in _nodes(module)):
+    if any(is_mutating(node.target) for node in nodes_of(module)):
         held = [weights.get(spec.target) for spec in exported.graph_signature.input_specs]
         pairs = zip(held, module.graph.find_nodes(op="placeholder"), strict=True)
         facts = [_Fact(x is not None and x.requires_grad, _storage(node)) for x, node in pairs]
@@ -36,10 +43,6 @@ def with_detaches(exported: torch.export.ExportedProgram) -> torch.export.Export
     for body in regions:
         _detach_operands(body)
     return exported
-
-
-def _nodes(module: GraphModule) -> list[Node]:
-    return [node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes]
 
 
 def _name(node: Node) -> str:

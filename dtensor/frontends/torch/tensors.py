@@ -20,6 +20,11 @@ def numpy_dtype(dtype: torch.dtype) -> DType:
     return _FROM_TORCH[dtype]
 
 
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = _TO_TORCH[dtype]
+    return found
+
+
 def meta_tensor(tensor: TensorType) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=_TO_TORCH[tensor.dtype], device="meta")
 
@@ -31,7 +36,7 @@ def as_numpy(tensor: torch.Tensor) -> Array:
     dtype, tensor = numpy_dtype(tensor.dtype), tensor.detach().cpu().resolve_conj().resolve_neg()
     if dtype.isbuiltin != 1:  # bfloat16 and the like cross as their bits
         tensor = tensor.view(_TO_TORCH[np.dtype(f"i{dtype.itemsize}")])
-    array: Array = tensor.numpy().view(dtype)
+    array: Array = tensor.numpy(force=True).view(dtype)
     return array
 
 

@@ -66,6 +66,11 @@ def _randint(out: TensorType, key: Tensor, *bounds_and_size: Any, generator: Non
     return random.randint(key, out.shape, low, high, np.int64)
 
 
+@lowers("randint_like.default randint_like.low_dtype", is_random=True)
+def _randint_like(out: TensorType, key: Tensor, x: Tensor, *bounds: int) -> Tensor:
+    return _randint(out, key, *bounds, out.shape)
+
+
 @lowers("randperm", is_random=True)
 def _randperm(out: TensorType, key: Tensor, count: int, generator: None = None) -> Tensor:
     return np.argsort(random.bits(key, out.shape, np.uint64))

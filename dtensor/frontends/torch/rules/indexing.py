@@ -10,7 +10,7 @@ import numpy as np
 from dtensor import nn
 from dtensor.frontends.numpy.operands import Tensor, along, full, lift
 from dtensor.frontends.torch.calls import Unsupported
-from dtensor.frontends.torch.rules.pointwise import operand
+from dtensor.frontends.torch.rules.pointwise import operand, promoted
 from dtensor.frontends.torch.rules.table import dim_of, lowers, wide
 from layouts import TensorType
 from layouts.shards import identity
@@ -42,14 +42,9 @@ lowers("index _unsafe_index")(lambda out, x, indices: x[_key(indices)])
 
 @lowers("index_put _unsafe_index_put _index_put_impl")
 def _index_put(out: TensorType, x: Tensor, indices: Sequence[Tensor], values: Tensor, add: bool, *_: Any) -> Tensor:
-    x, values = x.copy(), lift(values, out.dtype)
-    if not add:
-        x[_key(indices)] = values
-    elif any(index is not None and index.dtype == bool for index in indices):
-        return x + _index_put(out, full(out.shape, 0, out.dtype), indices, values, False)
-    else:
-        np.add.at(x, _key(indices), values)
-    return x
+    if any(index is not None and index.dtype in (bool, np.uint8) for index in indices):
+        return NotImplemented
+    return _combined(x, _key(indices), lift(values, out.dtype), "sum" if add else None)
 
 
 def _corner(shape: Sequence[int], whole: int = -1) -> tuple[slice, ...]:
@@ -131,7 +126,7 @@ def _masked_scatter_backward(out: TensorType, g: Tensor, mask: Tensor, shape: Se
 def _searchsorted(out: TensorType, table: Tensor, x: Tensor, right: bool = False, **options: Any) -> Tensor:
     if table.ndim > 1 or options.get("sorter") is not None:
         raise Unsupported("with a sorter, or with several tables")
-    return np.searchsorted(table, x, "right" if right or options.get("side") == "right" else "left")
+    return np.searchsorted(*promoted(table, x), "right" if right or options.get("side") == "right" else "left")
 
 
 lowers("bucketize.Tensor")(lambda out, x, table, **options: _searchsorted(out, table, x, **options))
@@ -143,28 +138,3 @@ def _histc(out: TensorType, x: Tensor, bins: int, low: float, high: float) -> Te
         raise Unsupported("with no range")
     place = np.minimum(lift((x - low) * bins / (high - low), np.int32), bins - 1)
     return nn.segment_sum(full(x.shape, 1, np.int32), np.where((x >= low) & (x <= high), place, -1), bins)
-
-
-@lowers("_embedding_bag _embedding_bag_forward_only")
-def _embedding_bag(
-    out: Sequence[TensorType],
-    table: Tensor,
-    ids: Tensor,
-    starts: Tensor,
-    by_use: bool,
-    mode: int,
-    sparse: bool,
-    weights: Tensor,
-    has_last_start: bool,
-    padding: int,
-) -> list[Tensor]:
-    """The other results serve only PyTorch's backward kernel."""
-    count, rows = out[0].shape[0], nn.embedding(table, ids)
-    bags = np.searchsorted(starts, np.arange(ids.size, like=ids), "right") - 1
-    bags = np.where(ids == padding, count, bags)
-    sizes = nn.segment_sum(full(ids.shape, 1, table.dtype), bags, count)[:, None]
-    if mode == 2:
-        peaks = _combined(full((count + 1, table.shape[1]), -np.inf, table.dtype), bags, rows, "amax")
-        return [np.where(sizes > 0, peaks[:count], 0), None, None, None]
-    totals = nn.segment_sum(rows if weights is None else rows * weights[:, None], bags, count)
-    return [totals / np.maximum(sizes, 1) if mode else totals, None, None, None]

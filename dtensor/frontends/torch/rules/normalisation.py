@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dtensor import nn
-from dtensor.frontends.numpy.operands import Tensor, elementwise, full
+from dtensor.frontends.numpy.operands import Tensor, elementwise, full, lift
 from dtensor.frontends.torch.rules.table import lowers, wide
 from layouts import Shape, TensorType
 
-lowers("softmax _softmax")(lambda out, x, dim, _: nn.softmax(wide(x, out.dtype), dim if x.ndim else None))
-lowers("log_softmax _log_softmax")(lambda out, x, dim, _: nn.log_softmax(wide(x, out.dtype), dim if x.ndim else None))
+
+def _softmax(function: Callable[..., Tensor], out: TensorType, x: Tensor, dim: int, _: Any) -> Tensor:
+    """A `dtype` argument rounds the scores first."""
+    return function(wide(lift(x, out.dtype), out.dtype), dim if x.ndim else None) if x.size else x
 
 
 def safe_softmax(x: Tensor, dim: int) -> Tensor:
@@ -24,7 +27,9 @@ def safe_softmax(x: Tensor, dim: int) -> Tensor:
     return weights / np.where(is_empty, 1, weights.sum(dim, keepdims=True))
 
 
-lowers("_safe_softmax")(lambda out, x, dim, _: safe_softmax(wide(x, out.dtype), dim))
+lowers("softmax _softmax")(functools.partial(_softmax, nn.softmax))
+lowers("log_softmax _log_softmax")(functools.partial(_softmax, nn.log_softmax))
+lowers("_safe_softmax")(functools.partial(_softmax, safe_softmax))
 
 
 def _standardised(x: Tensor, axes: Shape, eps: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -57,8 +62,8 @@ lowers("layer_norm")(lambda out, *args: _native_layer_norm(out, *args[:5])[0])
 
 @lowers("native_group_norm")
 def _native_group_norm(out: Any, x: Tensor, weight: Tensor, bias: Tensor, *sizes_and_eps: Any) -> Sequence[Tensor]:
-    batch, _, _, groups, eps = sizes_and_eps
-    grouped = x.reshape(batch, groups, -1, *x.shape[2:])
+    batch, channels, _, groups, eps = sizes_and_eps
+    grouped = x.reshape(batch, groups, channels // groups, *x.shape[2:])
     standard, mean, scale = _standardised(grouped, tuple(range(2, grouped.ndim)), eps)
     y = _affine(standard.reshape(x.shape), per_channel(weight, x), per_channel(bias, x))
     return y, mean.reshape(batch, groups), scale.reshape(batch, groups)

@@ -46,9 +46,13 @@ def _arithmetic(formula: Formula, out: TensorType, *operands: Tensor) -> Tensor:
     return (_exact if fits else _rounded)(formula, out, *operands)
 
 
-def _promoted(formula: Formula, out: TensorType, x: Tensor, y: Tensor) -> Tensor:
+def promoted(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     dtype = numpy_dtype(torch.result_type(*[meta_tensor(z.type) if isinstance(z, Tracer) else z for z in (x, y)]))
-    return formula(operand(x, dtype), operand(y, dtype))
+    return operand(x, dtype), operand(y, dtype)
+
+
+def _promoted(formula: Formula, out: TensorType, x: Tensor, y: Tensor) -> Tensor:
+    return formula(*promoted(x, y))
 
 
 def _as_given(formula: Formula, out: TensorType, *operands: Tensor) -> Tensor:
@@ -76,12 +80,13 @@ _FORMULAS: dict[Callable[..., Tensor], dict[str, Any]] = {
     _rounded: _numpy("exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh reciprocal hypot logaddexp")
     | _ops("acos acosh asin asinh atan atanh atan2 erf erfc rsqrt lgamma")
     | {"erfinv": _op("erf_inv"), "sigmoid": _op("logistic"), "silu": nn.silu, "digamma": FORMULAS["psi"]},
-    _arithmetic: _numpy("fmod remainder floor_divide") | {"mul": np.multiply},
-    _promoted: {
+    _arithmetic: {"mul": np.multiply, "floor_divide": np.floor_divide},
+    _promoted: _numpy("fmod remainder") | {
         "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater,
         "ge": np.greater_equal,
     },
-    _as_given: _numpy("abs isnan isinf isfinite signbit logical_and logical_or logical_xor logical_not angle")
+    _as_given: _numpy("abs isnan isinf isfinite signbit logical_and logical_or logical_xor logical_not")
+    | {"angle": lambda x: np.angle(x if kind_of(x.dtype) == "c" else np.where(x == 0, 0, x))}
     | {"complex": _op("complex"), "polar": lambda r, t: elementwise("complex", r * np.cos(t), r * np.sin(t))},
 }  # fmt: skip
 for _convention, _formulas in _FORMULAS.items():
@@ -102,6 +107,11 @@ lowers("where.self")(lambda out, mask, x, y: _exact(functools.partial(np.where, 
 lowers("masked_fill")(lambda out, x, mask, fill: np.where(mask, operand(fill, out.dtype), x))
 lowers("gelu")(lambda out, x, approximate="none": nn.gelu(x, approximate == "tanh"))
 lowers("leaky_relu")(lambda out, x, slope: nn.leaky_relu(x, slope))
+
+
+@lowers("polygamma")
+def _polygamma(out: TensorType, order: int, x: Tensor) -> Tensor:
+    return _rounded(_op("polygamma"), out, order, x)
 
 
 @lowers("div")

@@ -18,6 +18,7 @@ from dtensor.frontends.torch.calls import Unsupported
 from dtensor.frontends.torch.rules.normalisation import safe_softmax
 from dtensor.frontends.torch.rules.pointwise import operand
 from dtensor.frontends.torch.rules.table import lowers, wide
+from expanders.contraction import accumulator
 from layouts import Shape, TensorType
 
 lowers("matmul mv dot")(lambda out, x, y: lift(x, out.dtype) @ lift(y, out.dtype))
@@ -76,7 +77,8 @@ lowers("mm bmm", looks_back=True)(lambda out, x, y, *_: _product(out, x, y))
 def _add_product(out: TensorType, bias: Tensor, x: Tensor, y: Tensor, *_: Any, beta: Any = 1, alpha: Any = 1) -> Tensor:
     if alpha == beta == 1:
         return _product(out, x, y, bias)
-    scaled = wide(_product(out, x, y), out.dtype) * wide(alpha, out.dtype)
+    # The product may overflow a narrow float until it is scaled.
+    scaled = _product(TensorType(out.shape, accumulator(out.dtype)), x, y) * wide(alpha, out.dtype)
     return scaled + wide(bias, out.dtype) * wide(beta, out.dtype) if beta else scaled
 
 
@@ -126,7 +128,7 @@ def _attention(
 
 
 def _no_fault(out: Sequence[TensorType], result: Tensor) -> tuple[Tensor, Tensor]:
-    """A program cannot raise on its data: a singular matrix gives infinities or NaNs."""
+    """A singular matrix gives infinities or NaNs. The status is for checks, as a program that reads it is refused."""
     return result, full(out[1].shape, 0, out[1].dtype)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dtensor import nn
-from dtensor.frontends.numpy.operands import Tensor, along, iota, lift
+from dtensor.frontends.numpy.operands import Tensor, along, full, iota, lift
 from dtensor.frontends.torch.rules.table import dim_of, lowers, wide
 from layouts import Shape, TensorType
 from layouts.types import kind_of
@@ -131,4 +131,10 @@ def _distances(out: TensorType, x: Tensor, y: Tensor, p: float, mode: int | None
     return np.linalg.norm(x[..., :, None, :] - y[..., None, :, :], p, -1)
 
 
-lowers("_pdist_forward")(lambda out, x, p: _distances(out, x, x, p)[np.triu_indices(len(x), 1)])
+@lowers("_cdist_backward")
+def _distances_backward(out: TensorType, g: Tensor, x: Tensor, y: Tensor, p: float, distances: Tensor) -> Tensor:
+    gaps = x[..., :, None, :] - y[..., None, :, :]
+    if p == 0:
+        return full(out.shape, 0, out.dtype)
+    slopes = np.sign(gaps) * (abs(gaps) / distances[..., None]) ** (p - 1)
+    return np.sum(np.where(gaps == 0, 0, slopes * g[..., None]), -2)

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 from dtensor.frontends.numpy.operands import Tensor, along, lift
+from dtensor.frontends.torch.calls import Unsupported
 from dtensor.frontends.torch.rules.table import lowers, wide
 from layouts import Array, TensorType
+from layouts.types import kind_of
 
 MAX_LENGTH = 4096
 """The matrices are found densely, so longer dimensions go by PyTorch's decomposition."""
@@ -34,6 +36,8 @@ def _resample(
     line: Callable[..., Any], count: int, is_gradient: bool, out: TensorType, x: Tensor, *rest: Any
 ) -> Tensor:
     """`line` is PyTorch's op for one dimension. Its image of the identity is the matrix."""
+    if line is torch.ops.aten.upsample_linear1d.default and kind_of(out.dtype) != "f":
+        raise Unsupported("of integers")
     if max(*x.shape[-count:], *out.shape[-count:]) > MAX_LENGTH:
         return NotImplemented
     options, x = rest[1 + is_gradient :], wide(x, out.dtype)
@@ -42,6 +46,8 @@ def _resample(
         own = (*options[:-count], options[dim]) if options else ()  # the last ones are a scale for each dimension
         dtype = torch.float64 if x.dtype == np.float64 else torch.float32
         image = line(torch.eye(before, dtype=dtype, device="cpu")[None], [after], *own)[0].numpy()
+        if line is torch.ops.aten.upsample_nearest1d.default and after in (before, 2 * before) and np.ptp(image.sum(1)):
+            raise Unsupported("PyTorch's kernels disagree on this scale_factor, so give size instead")
         x = _apply(x, dim, image if is_gradient else image.T)
     return x
 

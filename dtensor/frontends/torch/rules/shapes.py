@@ -9,15 +9,23 @@ from typing import Any
 import numpy as np
 
 from dtensor.frontends.numpy import Tracer, active
-from dtensor.frontends.numpy.operands import Tensor, along, elementwise, emit, full, iota, lift
+from dtensor.frontends.numpy.operands import Tensor, along, elementwise, emit, full, lift
 from dtensor.frontends.torch.rules.pointwise import operand
 from dtensor.frontends.torch.rules.table import dim_of, lowers
 from layouts import TensorType
 
-_SAME = "alias clone contiguous detach lift_fresh lift_fresh_copy resolve_conj resolve_neg to _to_copy type_as"
-lowers(f"{_SAME} prims.convert_element_type")(lambda out, x, *_: x)
+
+@lowers("to _to_copy type_as prims.convert_element_type")
+def _cast(out: TensorType, x: Tensor, *_: Any) -> Tensor:
+    """In PyTorch this one dtype saturates, where others overflow."""
+    if out.dtype.name != "float8_e4m3fn" or x.dtype == out.dtype:
+        return x
+    return np.clip(lift(x, np.float32), -448, 448)
+
+
+lowers("alias clone contiguous detach lift_fresh lift_fresh_copy resolve_conj resolve_neg")(lambda out, x, *_: x)
 lowers("expand expand_as")(lambda out, x, *_, implicit=False: np.broadcast_to(x, out.shape))
-lowers("copy")(lambda out, x, source, _: full(out.shape, source, out.dtype))
+lowers("copy")(lambda out, x, source, _: full(out.shape, _cast(out, source), out.dtype))
 lowers("prims.broadcast_in_dim")(lambda out, x, shape, dims: Tracer(active().broadcast(x.value, shape, dims)))
 lowers("unsqueeze")(lambda out, x, dim: np.expand_dims(x, dim))
 lowers("permute prims.transpose")(lambda out, x, dims: np.transpose(x, dims))
@@ -117,9 +125,3 @@ for _name, _mode in [("reflection", "reflect"), ("replication", "edge")]:
 def _unfold(out: TensorType, x: Tensor, dim: int, size: int, step: int) -> Tensor:
     dim = dim_of(dim, x)
     return np.lib.stride_tricks.sliding_window_view(x, size, dim)[along(dim, slice(None, None, step))]
-
-
-@lowers("as_strided")
-def _as_strided(out: TensorType, x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None) -> Tensor:
-    steps = [iota(shape, d, np.int64) * stride for d, stride in enumerate(strides)]
-    return x.ravel()[sum(steps, offset or 0)]

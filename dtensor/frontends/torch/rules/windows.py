@@ -122,7 +122,8 @@ def _convolution_backward(out: Any, g: Tensor, x: Tensor, w: Tensor, bias_shape:
     strides, padding, dilation, is_transposed, _, groups, _ = options
     window, of_bias = _Window.of(w.ndim - 2, w.shape[2:], strides, padding, dilation), g.sum((0, *range(2, g.ndim)))
     if is_transposed:
-        return [_correlate(g, w, window, groups), _kernel_gradient(g, x, window, groups), of_bias]
+        of_input = _correlate(g, w, window, groups)[tuple(map(slice, x.shape))]  # output padding may add windows
+        return [of_input, _kernel_gradient(g, x, window, groups), of_bias]
     return [_adjoint(g, w, window, groups, x.shape), _kernel_gradient(x, g, window, groups), of_bias]
 
 

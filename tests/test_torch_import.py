@@ -227,6 +227,12 @@ def test_a_write_that_autograd_does_not_see_is_refused(write, is_saved):
         dt.from_torch(exported, gradients=True)
 
 
+def test_writes_inside_vmap_are_refused_with_gradients():
+    exported = torch.export.export(Function(lambda w: torch.vmap(rounded)(w * 2).sum(), X), ())
+    with pytest.raises(dt.DTensorError, match="vmap beside"):
+        dt.from_torch(exported, gradients=True)
+
+
 def test_two_parameters_on_one_memory_each_have_a_gradient():
     model = Function(lambda a, b: (a * a * b).sum(), X, X)
     model.w1.data = model.w0.data

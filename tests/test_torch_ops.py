@@ -53,6 +53,7 @@ DIFFERENTIABLE = {
         bags(x[0, 2], mode="sum", per_sample_weights=x[1].flatten()[:14]),
     ],
     "products": lambda x: [F.bilinear(x[..., 0], x[:, :, 0], x[0], x[0, :, 0, 0]), x[0, 0, 0, 0].addbmm(x[0], x[1].mT)],
+    "vmap": lambda x: [torch.vmap(torch.inner, (2, None))(x, x[0, 0])],
     "gamma": lambda x: [(x.abs() + 1).digamma(), x.sgn()],
     "activations": lambda x: [F.gelu(x), F.gelu(x, approximate="tanh"), F.elu(x, 0.7), F.hardswish(x), F.softplus(x)],
     "arithmetic": lambda x: [torch.add(x, x[0], alpha=2), 2 - x, x**3, x.abs() ** 1.5, x % 0.7, x.clamp(-0.5, 0.3)],
@@ -92,6 +93,8 @@ OTHERS = {
     "masks": lambda x: [x.masked_fill(x > 0, -torch.inf), x.masked_scatter(x > 0, x * 2), (x > 1).any(2)],
     "byte_mask": lambda x: x.index_put([(x > 0).byte()], torch.tensor(3.0), accumulate=True),
     "rounded_first": lambda x: [(x + 999).softmax(2, dtype=torch.bfloat16), (x * 999).half() % 0.7, (x * 0).angle()],
+    "narrow_writes": lambda x: ((x * 9).char() + 0).clamp_(max=x.argsort() * 100),
+    "int_product": lambda x: torch._int_mm((x[0, 0] * 30).char(), (x[0, 1].T * 30).char()),
     "saturation": lambda x: (x * 999).to(torch.float8_e4m3fn).float(),
     "scaled_product": lambda x: torch.baddbmm(
         x[0, 0, 0, 0].half(), *[x[0, :, :6].sign().half() * 256] * 2, alpha=2**-8
@@ -134,6 +137,7 @@ def test_values(name):
         (lambda x: F.interpolate(x, scale_factor=2.1), "give size instead"),
         (lambda x: F.interpolate(x.byte(), (9, 5), mode="bilinear"), "of integers"),
         (lambda x: torch.linalg.cholesky_ex(x[:, :, :6]).info, "reads the info"),
+        (torch.func.grad(lambda x: x.sin().sum()), "torch.func"),
         (lambda x: bags(x[0, 0], scale_grad_by_freq=True), "scale_grad_by_freq"),
         (lambda x: torch.histogramdd(x[0, 0, :, :2], [2, 2]).hist, "histogramdd"),
     ],

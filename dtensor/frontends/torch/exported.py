@@ -14,7 +14,7 @@ from dtensor.frontends.numpy import Trace, Tracer, active, as_value, map_leaves
 from dtensor.frontends.numpy.context import untraced
 from dtensor.frontends.numpy.operands import Tensor
 from dtensor.frontends.torch.gradients import Differentiation
-from dtensor.frontends.torch.internals import broken_guard, example_leaves, is_fake, nodes_of
+from dtensor.frontends.torch.internals import broken_guard, example_leaves, is_fake, is_wrapped, nodes_of
 from dtensor.frontends.torch.lowering import Lowering
 from dtensor.frontends.torch.mutation import without_shared_writes
 from dtensor.frontends.torch.no_grad import with_detaches
@@ -40,8 +40,11 @@ def import_program(
             f"dt.from_torch takes an ExportedProgram, not a {type(exported).__name__}",
             "Pass torch.export.export(model, example_arguments).",
         )
-    if lost := [name for name, x in exported.constants.items() if is_fake(x)]:
-        raise DTensorError(f"the export has lost the data of {lost[0]}", "Write .detach() in place of .data.")
+    if lost := [name for name, x in exported.constants.items() if is_fake(x) or is_wrapped(x)]:
+        raise DTensorError(
+            f"the export has lost the data of {lost[0]}",
+            "Write .detach() in place of .data, and torch.autograd.grad in place of torch.func's derivatives.",
+        )
     original, exported = exported, without_shared_writes(with_detaches(exported) if gradients else exported)
     nodes = exported.graph.find_nodes(op="placeholder")
     specs = dict(zip(nodes, exported.graph_signature.input_specs, strict=True))

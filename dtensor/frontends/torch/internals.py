@@ -84,6 +84,16 @@ def nodes_of(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
     return [node for part in module.modules() if isinstance(part, torch.fx.GraphModule) for node in part.graph.nodes]
 
 
+def is_transform(target: object) -> bool:
+    """Whether it is a step of `vmap` or another transform of torch.func."""
+    return getattr(target, "__module__", None) == "torch._functorch.predispatch"
+
+
+def is_wrapped(held: object) -> bool:
+    """Whether it is a tensor from inside such a transform, which has no storage."""
+    return isinstance(held, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(held)
+
+
 def is_fake(held: object) -> bool:
     return isinstance(held, FakeTensor)
 

@@ -37,7 +37,8 @@ _UNKNOWN = object()  # the result of an op that could not be lowered, and whose 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH_FOLDER = torch.__path__[0]
 _ON_NUMBERS: dict[Any, Callable[..., Tensor]] = {
-    torch.sym_max: np.maximum, torch.sym_min: np.minimum, torch.sym_float: lambda x: x.astype(float),
+    torch.sym_max: np.maximum, torch.sym_min: np.minimum, torch.sym_ite: np.where,
+    torch.sym_float: lambda x: x.astype(float),
 }  # fmt: skip
 _CHECKS_OF_DATA = {"_assert_async", "_assert_tensor_metadata", "_linalg_check_errors", "sym_constrain_range_for_size"}
 

@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 from dtensor.frontends.torch.control import BODY_POSITIONS, GRAD_MODE
 from dtensor.frontends.torch.internals import (
     is_mutating,
+    is_transform,
     may_return_operand,
     nodes_of,
     rerun,
@@ -33,9 +34,15 @@ def with_detaches(exported: torch.export.ExportedProgram) -> torch.export.Export
         if node.target is _DETACH_IN_PLACE:  # export has given its result to all later users
             node.target = _DETACH
             node.graph.owning_module.recompile()
+    writes = any(is_mutating(node.target) for node in nodes_of(module))
+    if (regions or writes) and any(is_transform(node.target) for node in nodes_of(module)):
+        raise DTensorError(
+            "gradients are not followed through a program that has vmap beside no_grad or in-place ops",
+            "Use broadcasting in place of vmap, or detach and out-of-place ops.",
+        )
     for body in regions:
         _drop_idle_ops(body)
-    if any(is_mutating(node.target) for node in nodes_of(module)):
+    if writes:
         held = [weights.get(spec.target) for spec in exported.graph_signature.input_specs]
         pairs = zip(held, module.graph.find_nodes(op="placeholder"), strict=True)
         facts = [_Fact(x is not None and x.requires_grad, _storage(node)) for x, node in pairs]

@@ -70,7 +70,7 @@ def _product(out: TensorType, x: Tensor, y: Tensor, bias: Tensor = None) -> Tens
     return result if bias is None else result + lift(bias, out.dtype)
 
 
-lowers("mm bmm", looks_back=True)(lambda out, x, y, *_: _product(out, x, y))
+lowers("mm bmm _int_mm", looks_back=True)(lambda out, x, y, *_: _product(out, x, y))
 
 
 @lowers("addmm baddbmm", looks_back=True)

@@ -83,14 +83,16 @@ def test_one_example_for_two_arguments_is_refused():
         dt.from_torch(torch.export.export(Function(torch.sub), (X, X)))
 
 
-def test_mutated_buffers_are_variables():
-    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).train()
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d(3), nn.InstanceNorm1d(6, track_running_stats=True)])
+def test_mutated_buffers_are_variables(norm):
+    model = nn.Sequential(nn.Linear(4, 3), norm).train()
     graph = dt.from_torch(torch.export.export(copy.deepcopy(model), (X,)))
     program = partition(graph, {"input": ["data", None]})
     for x in (X, X * 3):
         assert_close(program.run(x), model(x))
     for name, buffer in model.named_buffers():
-        assert_close(graph.bound[name].numpy(), buffer)
+        held = graph.bound[name]
+        assert_close(held.numpy() if isinstance(held, dt.Variable) else held, buffer)
 
 
 def test_dropout_is_new_in_each_run_the_same_in_each_layout_and_shared_with_its_gradient():

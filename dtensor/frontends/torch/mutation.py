@@ -18,6 +18,7 @@ from dtensor.frontends.torch.internals import (
 from layouts import DTensorError
 
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm", "native_batch_norm", "_batch_norm_impl_index")
+_INSTANCE_NORM = torch.ops.aten.instance_norm.default  # left whole, it hides its writes from functionalisation
 
 
 def without_shared_writes(exported: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
@@ -26,7 +27,8 @@ def without_shared_writes(exported: torch.export.ExportedProgram) -> torch.expor
         return exported
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            return exported.run_decompositions({})
+            table = {_INSTANCE_NORM: torch.export.default_decompositions()[_INSTANCE_NORM]}
+            return exported.run_decompositions(table)
     except Exception as error:
         raise DTensorError(
             f"PyTorch could not remove the program's in-place ops: {str(error).partition(chr(10))[0]}",

@@ -274,6 +274,12 @@ def test_a_saved_program_imports():
     assert_close(dt.from_torch(reloaded(torch.export.export(model, (X,)))).run(X), model(X))
 
 
+def test_strides_into_a_slice_are_refused_in_a_saved_program():
+    exported = torch.export.export(Function(lambda x: x[1:].as_strided((2, 3), (1, 1), 3)), (X,))
+    with pytest.raises(dt.DTensorError, match="of a view"):
+        dt.from_torch(reloaded(exported))
+
+
 def chunk(x, count, dim, index):
     """As PyTorch's Shard does."""
     parts = x.chunk(count, dim)

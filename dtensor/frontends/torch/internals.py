@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -61,16 +62,18 @@ def may_return_operand(target: Any) -> bool:
     return name in _MAY_BE_IDLE or "dropout" in name or any(result.alias_info for result in target._schema.returns)
 
 
-def shares_memory(node: torch.fx.Node) -> bool:
-    """Whether the result of a node that writes nothing lies in the memory of its first argument.
+def base_of(node: torch.fx.Node) -> Any:
+    """The operand that `node` is a view of, if any. A saved program's examples no longer share their storage.
 
-    A saved program's examples no longer say so. An op such as `reshape` decides by its operand, and is run again.
+    An op such as `reshape` decides by its operand, and is run again.
     """
-    if not may_return_operand(node.target) or not isinstance(node.args[0], torch.fx.Node):
-        return False
+    if node.target is operator.getitem:
+        return base_of(node.args[0])
+    if not may_return_operand(node.target) or not isinstance(base := node.args[0], torch.fx.Node):
+        return None
     if not _is_composite(node.target) or isinstance(node.meta["val"], list | tuple):
-        return True
-    return rerun(node).untyped_storage() is node.args[0].meta["val"].untyped_storage()
+        return base
+    return base if rerun(node).untyped_storage() is base.meta["val"].untyped_storage() else None
 
 
 def rerun(node: torch.fx.Node) -> Any:

@@ -99,9 +99,7 @@ class Lowering:
             raise DTensorError(f"the shapes break a condition of the export: {args[1]}", "Give other shapes.")
         if name == "_assert_scalar" or name in _CHECKS_OF_DATA:
             return None
-        if name in ("as_strided", "as_strided_copy", "as_strided_scatter") and not _is_plain_memory(
-            node.args[0].meta["val"]
-        ):
+        if name.startswith("as_strided") and not _is_plain_memory(node.args[0]):
             raise Unsupported("of a view")
         if isinstance(out, tuple) and any(isinstance(t, tuple) for t in out):
             raise Unsupported("it gives a list among its results")
@@ -119,9 +117,8 @@ class Lowering:
             return call, tensors
 
         def cast(x: Tracer) -> Tracer | None:
-            to = Call.of(
-                torch.ops.aten._to_copy.default, [x], {"dtype": torch_dtype(dtype)}, TensorType(x.shape, dtype)
-            )
+            out = TensorType(x.shape, dtype)
+            to = Call.of(torch.ops.aten._to_copy.default, [x], {"dtype": torch_dtype(dtype)}, out)
             return self.call(*to)[0] if is_castable(x.type, dtype) else x
 
         return Call.of(call.op, *call.arguments(map(cast, tensors)), call.out)
@@ -273,8 +270,12 @@ def _attribute(module: torch.fx.GraphModule, path: str) -> Any:
     return Tracer(as_value(as_numpy(held)))
 
 
-def _is_plain_memory(example: torch.Tensor) -> bool:
+def _is_plain_memory(node: torch.fx.Node) -> bool:
     """Whether the tensor's elements, in order, are all of its storage."""
+    example = node.meta["val"]
+    while (node := internals.base_of(node)) is not None:
+        if node.meta["val"].numel() != example.numel():
+            return False
     return bool(example.is_contiguous() and example.untyped_storage().nbytes() == example.numel() * example.itemsize)
 
 

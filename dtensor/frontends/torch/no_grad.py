@@ -12,12 +12,12 @@ from torch.fx.node import map_arg
 
 from dtensor.frontends.torch.control import BODY_POSITIONS, GRAD_MODE
 from dtensor.frontends.torch.internals import (
+    base_of,
     is_mutating,
     is_transform,
     may_return_operand,
     nodes_of,
     rerun,
-    shares_memory,
     with_own_graph,
 )
 from layouts import DTensorError
@@ -155,7 +155,7 @@ class _Writes:
                 f"at {node.name}, a tensor that needs a gradient is changed under no_grad or through detach",
                 "Change parameters outside forward. For an activation, write x + (new - x).detach().",
             )
-        base = written or _base(node)
+        base = written or base_of(node)
         memory = facts[base].memory if isinstance(base, Node) else _storage(node)
         if passes and written is not None and written not in tracked and memory in self.detached:
             raise DTensorError(
@@ -168,9 +168,3 @@ class _Writes:
             (self.unseen.discard if passes else self.unseen.add)(memory)  # a write that passes starts a history
         example = node.meta.get("val")
         return _Fact(passes and (_storage(node) is None or example.is_floating_point() or example.is_complex()), memory)
-
-
-def _base(node: Node) -> Any:
-    """The operand that `node` is a view of, if any."""
-    is_view = shares_memory(node.args[0] if node.target is operator.getitem else node)
-    return node.args[0] if is_view else None

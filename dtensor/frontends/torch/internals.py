@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 
 Operator = Any
 """One overload of an op, such as `torch.ops.aten.add.Tensor`."""
@@ -60,6 +62,41 @@ def may_return_operand(target: Any) -> bool:
     return name in _MAY_BE_IDLE or "dropout" in name or any(result.alias_info for result in target._schema.returns)
 
 
+def base_of(node: torch.fx.Node) -> Any:
+    """The operand that `node` is a view of, if any. A saved program's examples no longer share their storage.
+
+    An op such as `reshape` decides by its operand, and is run again.
+    """
+    if node.target is operator.getitem:
+        return base_of(node.args[0])
+    if not may_return_operand(node.target) or not isinstance(base := node.args[0], torch.fx.Node):
+        return None
+    if not _is_composite(node.target) or isinstance(node.meta["val"], list | tuple):
+        return base
+    return base if rerun(node).untyped_storage() is base.meta["val"].untyped_storage() else None
+
+
+def rerun(node: torch.fx.Node) -> Any:
+    """The result of a node's op on the examples of its operands."""
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+    return node.target(*args, **kwargs)
+
+
+def nodes_of(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    """Those of the graphs inside it too."""
+    return [node for part in module.modules() if isinstance(part, torch.fx.GraphModule) for node in part.graph.nodes]
+
+
+def is_transform(target: object) -> bool:
+    """Whether it is a step of `vmap` or another transform of torch.func."""
+    return getattr(target, "__module__", None) == "torch._functorch.predispatch"
+
+
+def is_wrapped(held: object) -> bool:
+    """Whether it is a tensor from inside such a transform, which has no storage."""
+    return isinstance(held, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(held)
+
+
 def is_fake(held: object) -> bool:
     return isinstance(held, FakeTensor)
 
@@ -86,8 +123,6 @@ def _is_composite(op: Operator) -> bool:
 
 def decomposition(op: Operator) -> Callable[..., Any] | None:
     """A function that computes `op` by other ops when it is traced."""
-    if op is torch.ops.aten.copy.default:  # which has neither a decomposition nor a derivative
-        return lambda x, source, _: source.to(x.dtype).expand_as(x)
     found: Callable[..., Any] | None = op if _is_composite(op) else decomposition_table.get(op)
     return found
 
@@ -108,6 +143,24 @@ def with_own_graph(exported: torch.export.ExportedProgram) -> torch.export.Expor
     twin = copy.copy(exported)
     twin._graph_module = copy.deepcopy(exported.graph_module)
     return twin
+
+
+def example_leaves(exported: torch.export.ExportedProgram) -> list[Any]:
+    """The flat arguments of the export, or none if the program has dropped them."""
+    return tree_leaves(exported.example_inputs) if exported.example_inputs else []
+
+
+def broken_guard(exported: torch.export.ExportedProgram, leaves: Sequence[Any]) -> str | None:
+    """What the export assumed of its dynamic sizes that is false of the flat arguments `leaves`."""
+    if not exported._guards_code:
+        return None
+    twin = copy.copy(exported)
+    twin._example_inputs = exported.call_spec.in_spec.unflatten(leaves)  # without examples, module() has no guards
+    try:
+        twin.module()._guards_fn(*leaves)
+    except AssertionError as error:
+        return str(error).removeprefix("Guard failed: ")
+    return None
 
 
 def expression_of(size: Any) -> Any:

@@ -84,7 +84,7 @@ def reduce(*operands: Array, dims: Shape, body: Body) -> list[Array]:
     arrays, inits = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     kept = [n for d, n in enumerate(arrays[0].shape) if d not in dims]
     count = math.prod(arrays[0].shape[d] for d in dims)
-    if not count:
+    if not arrays[0].size:
         return [np.broadcast_to(init, kept) for init in inits]
     if ufunc := UFUNCS.get(body.simple):
         x, init = map(widen, operands)

@@ -98,8 +98,7 @@ class TensorType:
         return type(self), (self.shape, self.dtype)
 
     def with_shape(self, shape: Iterable[int]) -> Self:
-        known: Self | None = self._interned.get((type(self), shape := tuple(shape), self.dtype))
-        return known or self._create(shape, self.dtype)
+        return type(self)(tuple(shape), self.dtype)
 
     def with_dim(self, dim: int, size: int) -> Self:
         return self.with_shape((*self.shape[:dim], size, *self.shape[dim + 1 :]))

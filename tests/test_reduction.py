@@ -40,7 +40,7 @@ def test_argmax_takes_the_cheapest_exchange(rows, result, sent):
 
 def test_argmax_of_no_rows_is_empty():
     x = np.zeros((0, 7), np.float32)
-    assert partition_built(paired_argmax, MESH, [(x, [None, "x"])], [[None]]).run(x).shape == (0,)
+    assert partition_built(paired_argmax, MESH, [(x, [None, "x"])], [None]).run(x).shape == (0,)
 
 
 def test_argmax_counts_in_64_bits_past_2_to_the_31():

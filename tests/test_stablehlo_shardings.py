@@ -142,6 +142,9 @@ def test_a_shard_map_on_one_device_needs_no_region():
     lowered = jax.jit(mapped, in_shardings=NamedSharding(mesh, P("z"))).lower(X)
     assert "manual_computation" not in lowered.as_text()
     assert_close(dt.partition(dt.read_stablehlo(lowered.as_text())).run(X), lowered.compile()(X))
+    for several in ("num_partitions", "num_replicas"):
+        with pytest.raises(dt.DTensorError, match="per-device code"):
+            dt.partition(dt.read_stablehlo(lowered.as_text().replace(f"{several} = 1", f"{several} = 4")))
 
 
 def test_shard_map_over_some_axes():

@@ -37,7 +37,7 @@ class PointwiseExpander(FactorExpander):
         return _pooled(options)
 
     def steady_axes(self, sig: Signature, options: ManyOptions) -> int:
-        return _uncontested(_pooled(options)[-1])
+        return uncontested_axes(_pooled(options)[-1].dims)
 
     def has_own_strategies(self) -> bool:
         return False
@@ -70,11 +70,6 @@ def _pooled(options: ManyOptions) -> ManyOptions:
         if x.dims:
             pool = join(pool, x)
     return tuple([pool if x.dims else x for x in options])
-
-
-@functools.cache
-def _uncontested(options: Options) -> int:
-    return uncontested_axes(options.dims)
 
 
 @functools.cache

@@ -40,8 +40,7 @@ def _manual_computation(builder: Builder, s: Statement) -> Sequence[Value]:
 @lowers("all_gather", "all_reduce", "all_to_all", "collective_permute", "reduce_scatter", "partition_id")
 def _collective(builder: Builder, s: Statement) -> Sequence[Value]:
     """JAX writes no region for a shard_map on one device, where a collective has no one to talk to."""
-    is_alone = s.meshes.main and s.meshes.main.size == 1
-    if not is_alone or any(ids := s.ints("replica_groups", "source_target_pairs", default=())):
+    if not s.meshes.is_one_device or any(ids := s.ints("replica_groups", "source_target_pairs", default=())):
         return keep(builder, s, s.name, has_effects(s))
     if s.kind == "partition_id" or (s.kind == "collective_permute" and not ids):
         return [builder.full(t.shape, 0, t.dtype) for t in s.results]

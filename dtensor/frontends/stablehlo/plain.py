@@ -65,13 +65,13 @@ class PlainLines:
 
     def _lower(self, text: str, operands: Sequence[Value], result: TensorType) -> Lowered:
         name = _NAME(text)
-        if not name:
+        if not name or (result.rank and "dense<" in text):  # which is long, or else a scalar and its broadcast
             return _NOT_PLAIN
         keywords, words = {}, []
         for keyword, value, second, dense, word in _CLAUSES(text, name.end()):
             if keyword:
                 keywords[keyword] = (_attribute(value), _attribute(second)) if second else _attribute(value)
-            elif word or (dense and not result.rank):  # with a rank, that is a scalar and its broadcast
+            elif word or dense:
                 words.append(dense or _attribute(word))
             else:
                 return _NOT_PLAIN

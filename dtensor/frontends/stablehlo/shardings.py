@@ -17,6 +17,7 @@ _SYMBOL = rf"(?:{STRING}|[\w$.-]++)"
 _INSIDE = rf'(?:[^<>"]++|{STRING})*+'
 _PRETTY_MESH = re.compile(rf"sdy\.mesh\s++@({_SYMBOL})\s*+=\s*+<({_INSIDE})>")
 _GENERIC_MESH = re.compile(rf"#sdy\.mesh<({_INSIDE})>,\s*+sym_name\s*+=\s*+({STRING})")
+_SEVERAL = re.compile(r"mhlo\.num_(?:partitions|replicas)\s*+=\s*+(?!1\b)")
 _MESH_AXIS = re.compile(rf"({STRING})\s*+=\s*+(-?[0-9]{{1,18}})")
 _DEVICE_IDS = re.compile(r"device_ids\s*+=\s*+\[([^\]]*+)")
 _AXES = rf'\{{((?:[^{{}}"]++|{STRING})*+)\}}'
@@ -35,6 +36,7 @@ class Meshes:
         self._named = {unquote(name): _mesh(axes) for name, axes in declared}
         meshes = [mesh for mesh in self._named.values() if mesh]
         self.main = max(meshes, key=lambda mesh: (mesh.size, len(mesh.axes))) if meshes else tilings.mesh_for(text)
+        self.is_one_device = bool(self.main and self.main.size == 1 and not _SEVERAL.search(text))
         self._layouts: dict[tuple[str, int], Layout | None] = {}
 
     def annotated(self, attrs: Mapping[str, Any], ranks: list[int]) -> list[Layout | None]:

@@ -57,7 +57,7 @@ def bucket_all_reduces(ops: Iterable[Op]) -> list[Op]:
         sig = op.sig
         if waiting and (op.regions or not is_free(op.operands)):
             needed = {waiting[x]: None for x in inputs_of(op) if x in waiting}
-            if len(needed) == 1 and not op.regions and (sig.memo.get(_Bucket) or _can_wait(sig)):
+            if len(needed) == 1 and not op.regions and _can_wait(sig):
                 (bucket,) = needed
                 bucket.followers.append(op)
                 for x in op.results:
@@ -81,8 +81,10 @@ def bucket_all_reduces(ops: Iterable[Op]) -> list[Op]:
 
 def _can_wait(sig: Signature) -> bool:
     """Whether the op is small and local enough to be put off along with a bucket."""
-    can_wait = not sig.expander.has_effects and "axes" not in sig.attrs and sig.kind != "after"
-    for tensor in sig.operands + sig.results:
-        can_wait &= tensor.nbytes <= MAX_MEMBER_BYTES
-    sig.memo[_Bucket] = can_wait
+    can_wait: bool | None = sig.memo.get(_Bucket)
+    if can_wait is None:
+        can_wait = not sig.expander.has_effects and "axes" not in sig.attrs and sig.kind != "after"
+        for tensor in sig.operands + sig.results:
+            can_wait &= tensor.nbytes <= MAX_MEMBER_BYTES
+        sig.memo[_Bucket] = can_wait
     return can_wait

@@ -33,7 +33,7 @@ class Folder(NamedTuple):
     max_elements: int = 64
 
     def fold(self, sig: Signature, operands: Sequence[Array]) -> list[Array]:
-        """The results of a pure op, or none if it is to stay."""
+        """The results of a pure op that is not NEVER_FOLDED, or none if it is to stay."""
         if not all(0 <= t.size <= self.max_elements for t in sig.results):
             return []
         results = self.hook(sig, operands)

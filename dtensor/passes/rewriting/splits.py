@@ -52,7 +52,7 @@ def _source(ranges: Ranges) -> Value | None:
 
 def _groups(source: Value, family: Siblings) -> Iterator[Siblings]:
     """A stencil that reaches across corners is one group; otherwise each dimension has its own."""
-    has_corners = any(len(ranges.dims) > 1 for ranges in family.values())
+    has_corners = any(len(ranges.dims) > 1 for ranges in family.values())  # seldom, and quick to rule out
     stencil = {op: ranges for op, ranges in family.items() if has_corners and _is_shift_of(source, op, ranges)}
     fills = {x for ranges in stencil.values() for x in ranges.fills()}
     if len(stencil) > 1 and len(fills) < 2 and any(len(ranges.dims) > 1 for ranges in stencil.values()):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from expanders.core.emitter import Operand
+from expanders.core.options import Options
 from expanders.core.signature import Signature
 from layouts import Layout, Mesh, TensorType
 
@@ -41,10 +42,13 @@ class Cluster:
 class Value(Operand):
     """The result of `op`, or a block's argument if that is None."""
 
-    __slots__ = ("label", "op")
+    __slots__ = ("label", "op", "options", "touching")
 
     op: Op | None
     label: str
+    # Spread sets these on its own copy of a graph. Large dicts of them would miss the processor's cache at each step.
+    options: Options
+    touching: list[Any] | None
 
     @property
     def name(self) -> str:

@@ -31,14 +31,14 @@ def find_candidates(
     memo: dict[object, Candidates] = {}
     spent, sums = where_pending_is_spent(nodes)
     demands = functools.cache(lambda: _demands(nodes))
-    options, direct, detouring, known_at, _ = spread
-    firm_at = firm_axes(nodes, spread) if model.must_divide and direct is options else {}
+    direct, detouring = spread
+    firm_at = firm_axes(nodes) if model.must_divide and not direct else {}
     arriving: dict[Value, Options] = {}  # the options of the values that can come with a reduction pending
-    has_detours, has_no_pending = direct is not options and model.must_divide, arriving.keys().isdisjoint
+    has_detours, has_no_pending = bool(direct) and model.must_divide, arriving.keys().isdisjoint
     while True:
         grew = False
         for node in nodes:
-            sig, known = node.sig, known_at[node]
+            sig, known = node.sig, node.known
             if has_no_pending(node.operands):
                 if node.is_view:
                     continue
@@ -57,7 +57,7 @@ def find_candidates(
             found[node] = candidates
             for i in candidates.pending:
                 if (x := node.results[i]) not in spent:
-                    before = arriving.get(x) or options[x]
+                    before = arriving.get(x) or x.options
                     after = arriving[x] = _with_pending(before, candidates, i)
                     grew |= after is not before and node.op is None
         if not grew:

@@ -8,12 +8,10 @@ divided anyway. Everywhere else the axis is *firm*: it stays on its one dimensio
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 
 from dtensor.ir.ops import Value
 from dtensor.passes.planning.flow import Node
-from dtensor.passes.planning.spread import Spread
 from expanders.core.expander import ManyOptions
 from expanders.core.options import Options
 from expanders.core.signature import Signature
@@ -21,58 +19,54 @@ from layouts import TensorType, group_size
 from layouts.mesh import bits_of
 
 
-def firm_axes(nodes: Sequence[Node], spread: Spread) -> dict[Node, int]:
+def firm_axes(nodes: Sequence[Node]) -> dict[Node, int]:
     firm: dict[Node, int] = {}
     loosened: list[tuple[Node, int]] = []
     axes_of = functools.cache(_axes_of)
     cheap: set[Value] = set()  # broadcasts, constants and what is made of them alone cost little in any layout
     fixed: dict[Value, list[Node]] = {}  # and their users, who can share a gathered copy
-    takes_no_fixed, known, touching = fixed.keys().isdisjoint, spread.known, spread.touching
+    takes_no_fixed = fixed.keys().isdisjoint
     for node in nodes:
         sig, operands = node.sig, node.operands
         if takes_fixed := not takes_no_fixed(operands):
             for x in filter(fixed.__contains__, operands):
                 fixed[x].append(node)
-        offered, steady = axes_of(sig, known[node], takes_fixed)
+        offered, steady = axes_of(sig, node.known, takes_fixed)
         if not offered:
             cheap.update(node.results)
             continue
         if node.is_view:
             if cheap.issuperset(operands) or sig.results[0].size > sig.operands[0].size:
                 cheap.add(node.results[0])
-        elif node.results and node.results[0] not in touching and sig.results[0].rank:
+        elif node.results and not node.results[0].touching and sig.results[0].rank:
             fixed.update({x: [] for x in node.results})
         elif node.scope.parent:
             steady = 0  # in a loop, one gather beforehand can beat the smallest reduction
         elif cheap.issuperset(operands):
             cheap.update(node.results)
             for x in node.results:  # nor need an axis be reduced over, if all the operands can do without it
-                steady &= spread.options[x].bits
+                steady &= x.options.bits
         if steady and not sig.expander.flops:
             firm[node] = steady
         if offered != steady:
             loosened.append((node, offered & ~steady))
-    _loosen(firm, loosened, spread, fixed)
+    _loosen(firm, loosened, fixed)
     return firm
 
 
-def _loosen(
-    firm: dict[Node, int],
-    loosened: list[tuple[Node, int]],
-    spread: Spread,
-    fixed: Mapping[Value, list[Node]],
-) -> None:
-    options, touching = spread.options, {**spread.touching, **fixed}
+def _loosen(firm: dict[Node, int], loosened: list[tuple[Node, int]], fixed: Mapping[Value, list[Node]]) -> None:
     passed: dict[Value, int] = {}
     while loosened:
         node, axes = loosened.pop()
-        for x in (*node.operands, *itertools.filterfalse(fixed.__contains__, node.results)):
-            if x in touching and (new := axes & options[x].bits & ~passed.get(x, 0)):
-                passed[x] = passed.get(x, 0) | new
-                for neighbour in touching[x]:
-                    if lost := firm.get(neighbour, 0) & new:
-                        firm[neighbour] ^= lost
-                        loosened.append((neighbour, lost))
+        for i, x in enumerate(node.values):
+            if axes & x.options.bits:
+                neighbours = x.touching or (fixed.get(x) if i < len(node.operands) else None)
+                if neighbours and (new := axes & x.options.bits & ~(done := passed.get(x, 0))):
+                    passed[x] = done | new
+                    for neighbour in neighbours:
+                        if lost := firm.get(neighbour, 0) & new:
+                            firm[neighbour] ^= lost
+                            loosened.append((neighbour, lost))
 
 
 def _axes_of(sig: Signature, known: ManyOptions, takes_fixed: bool) -> tuple[int, int]:

@@ -7,6 +7,7 @@ values all share one layout.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 
 from dtensor.ir.aliases import is_handle
@@ -15,6 +16,7 @@ from dtensor.ir.ops import Block, Cluster, Op, Value, sig_of
 from dtensor.passes.planning.variables import tie_variables
 from expanders.control import RegionOp, needs_regions
 from expanders.core.emitter import types_of
+from expanders.core.expander import ManyOptions
 from expanders.core.same_layout import SameLayout
 from expanders.core.signature import Signature, Types, signature
 from layouts import DTensorError, Layout, Mesh
@@ -23,6 +25,8 @@ TIE = SameLayout("tie", needs_regions)
 UNKNOWN_TRIPS = 8  # what a loop with no known count weighs
 MAX_VIEW_DEPTH = 8
 FEW_BLOCKS = 8
+
+_options = operator.attrgetter("options")
 
 Slot = tuple[Op | Block, int]
 """Where a value is used: an op's operand, or a block's result."""
@@ -69,7 +73,7 @@ def _tie_signature(operands: Types, results: Types, layout: Layout | None, may_b
 class Node:
     """`op` is None for a tie, whose `slots` then say where each operand is used."""
 
-    __slots__ = ("is_view", "mesh", "op", "operands", "queued", "results", "scope", "sig", "slots", "values")
+    __slots__ = ("is_view", "known", "mesh", "op", "operands", "results", "scope", "sig", "slots", "values")
 
     sig: Signature
     operands: Sequence[Value]
@@ -80,7 +84,7 @@ class Node:
     op: Op | None
     slots: Sequence[Slot]
     is_view: bool
-    queued: bool
+    known: ManyOptions  # the options of `values`, which Spread sets; empty while the node waits in its queue
 
 
 def _node(
@@ -90,8 +94,15 @@ def _node(
     node.sig, node.operands, node.results = sig, operands, results
     node.mesh, node.scope, node.op = mesh, scope, op
     node.values, node.slots = (*operands, *results), ()
-    node.is_view = node.queued = False
+    node.is_view = False
     return node
+
+
+def options_of(values: Sequence[Value]) -> ManyOptions:
+    """Spelled out for two or three, which is twice as quick and nearly always enough."""
+    if len(values) == 3:
+        return values[0].options, values[1].options, values[2].options
+    return (values[0].options, values[1].options) if len(values) == 2 else tuple(map(_options, values))
 
 
 class Flow:

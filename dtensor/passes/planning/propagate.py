@@ -114,7 +114,8 @@ def settle(
 ) -> tuple[Plan, Problem]:
     """The cheapest plan for a simplified graph, and the problem that it solves."""
     settled, nodes = find_anchors(flow) if model.must_divide else ({}, flow.nodes)
-    candidates = find_candidates(nodes, spread(nodes, seeds, model.must_divide), model, variants) | settled
+    candidates = find_candidates(nodes, spread(nodes, seeds, model.must_divide), model, variants)
+    candidates.update(settled)
     problem = Problem(flow, nodes, candidates, model)
     return Plan(graph, flow, model, candidates, problem.solve()), problem
 

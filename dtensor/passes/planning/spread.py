@@ -11,9 +11,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from dtensor.ir.ops import Value
-from dtensor.passes.planning.flow import Node
+from dtensor.passes.planning.flow import Node, options_of
 from dtensor.passes.planning.weights import Weight, find_weights, settle_weights
-from dtensor.passes.speed import picked
 from expanders.core.expander import ManyOptions
 from expanders.core.options import Options, join
 from layouts import Layout, Mesh
@@ -25,57 +24,56 @@ Growth = Sequence[tuple[int, Options]]
 
 
 class Spread(NamedTuple):
-    options: dict[Value, Options]
-    direct: dict[Value, Options]  # without detours; the same dict if there are none
+    direct: dict[Value, Options]  # the options before any detour; empty if there is none
     detouring: Collection[Node]
-    known: dict[Node, ManyOptions]  # the options of each node's operands and results
-    touching: dict[Value, list[Node]]  # the producer and users of each value that is neither fixed nor uniform
 
 
 def spread(nodes: Sequence[Node], seeds: Mapping[Value, Options], counts_bytes: bool) -> Spread:
-    options: dict[Value, Options] = {}
-    touching: dict[Value, list[Node]] = {}
+    """Sets each value's `options` and each node's `known`.
+
+    A value's `touching` becomes its producer and users, or None if it is fixed or uniform.
+    """
     annotated: dict[Value, Layout] = {}
     uniform: set[Value] = set()  # scalars, constants and their views fit any layout, and must not link their users
     for node in nodes:
         fixed = node.sig.attrs.get("layout")
         for x in node.results:
             if fixed and not fixed.open:
-                options[x], annotated[x] = Options.exactly(fixed), fixed
+                x.options, x.touching, annotated[x] = Options.exactly(fixed), None, fixed
                 continue
-            options[x] = seeds.get(x) or Options.none(node.mesh, x.type.rank)
+            x.options = seeds.get(x) or Options.none(node.mesh, x.type.rank)
             if not x.type.rank or (node.is_view and uniform.issuperset(node.operands)):
+                x.touching = None
                 uniform.add(x)
             else:
-                touching[x] = [node]
+                x.touching = [node]
     for node in nodes:
-        node.queued = True
+        node.known = ()
         for x in node.operands:
-            if x in touching:
-                touching[x].append(node)
-    queue, known = deque(nodes), dict[Node, ManyOptions]()
+            if x.touching:
+                x.touching.append(node)
     # Small weights wait until the other layouts have spread, since those say which of their axes are worth trying.
     weights = find_weights(nodes, annotated) if counts_bytes else {}
-    _run(queue, options, touching, known, weights)
+    _run(deque(nodes), weights)
     if weights:
-        before, weights = weights, settle_weights(weights, known, options)
-        _run(deque([node for node in weights if weights[node] != before[node]]), options, touching, known, weights)
+        before, weights = weights, settle_weights(weights, nodes)
+        _run(deque([node for node in weights if weights[node] != before[node]]), weights)
     # An axis that no annotation uses stays unused: a product's detour would carry it through the whole graph.
-    direct, filled = options, _meshes_in_full_use(set(options.values()))
+    filled = _meshes_in_full_use({x.options for node in nodes for x in node.results})
     detouring = dict.fromkeys(
         [n for n in nodes if n.sig.expander.has_detours and (n.mesh in filled or not n.sig.expander.flops)]
     )
+    direct: dict[Value, Options] = {}
     for _ in range(MAX_DETOUR_ROUNDS):
-        offers = [(node.values[i], new) for node in detouring for i, new in _detours(node, known[node])]
-        proposals = [(x, new) for x, new in offers if x in touching]
+        offers = [(node.values[i], new) for node in detouring for i, new in _detours(node, node.known)]
+        proposals = [(x, new) for x, new in offers if x.touching]
         if not proposals:
             break
-        options = dict(options)
+        direct = direct or {x: x.options for node in nodes for x in node.results}
         for x, proposed in proposals:
-            options[x] = join(options[x], proposed)
-            queue += touching[x]
-        _run(queue, options, touching, known, weights)
-    return Spread(options, direct, detouring, known, touching)
+            x.options = join(x.options, proposed)
+        _run(deque([node for x, _ in proposals for node in x.touching or ()]), weights)
+    return Spread(direct, detouring)
 
 
 def _meshes_in_full_use(options: set[Options]) -> set[Mesh]:
@@ -91,36 +89,28 @@ def _detours(node: Node, known: ManyOptions) -> Growth:
     return growth
 
 
-def _run(
-    queue: deque[Node],
-    options: dict[Value, Options],
-    touching: Mapping[Value, list[Node]],
-    known_at: dict[Node, ManyOptions],
-    weights: Mapping[Node, Weight],
-) -> None:
+def _run(queue: deque[Node], weights: Mapping[Node, Weight]) -> None:
     while queue:
         node = queue.popleft()
-        node.queued = False
         values, sig = node.values, node.sig
-        known = picked(options, values)
+        known = options_of(values)
         if node in weights:
             known = weights[node].heeded(known)
-        growth = sig.memo.get(known)
+        node.known, growth = known, sig.memo.get(known)
         if growth is None:
             growth = sig.memo[known] = _growth(known, sig.expander.settled_options(sig, node.mesh, known))
         if growth:
             for position, proposed in growth:
                 x = values[position]
-                if x in touching and (grown := join(options[x], proposed)) is not options[x]:
-                    options[x] = grown
-                    for neighbour in touching[x]:
-                        if not neighbour.queued and (neighbour is not node or values.count(x) > 1):
-                            neighbour.queued = True
+                if x.touching and (grown := join(x.options, proposed)) is not x.options:
+                    x.options = grown
+                    for neighbour in x.touching:
+                        if neighbour.known and (neighbour is not node or values.count(x) > 1):
+                            neighbour.known = ()
                             queue.append(neighbour)
-            known = picked(options, values)
-            if node in weights:
-                known = weights[node].heeded(known)
-        known_at[node] = known
+            if node.known:
+                known = options_of(values)
+                node.known = weights[node].heeded(known) if node in weights else known
 
 
 @functools.cache

@@ -15,8 +15,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dtensor.ir.ops import Value
-from dtensor.passes.planning.flow import Node
-from dtensor.passes.speed import picked
+from dtensor.passes.planning.flow import Node, options_of
 from expanders.core.expander import ManyOptions
 from expanders.core.factors import FactorExpander
 from expanders.core.options import Options
@@ -63,12 +62,10 @@ def find_weights(nodes: Sequence[Node], annotated: Mapping[Value, Layout]) -> di
     return {node: holding[weight] for node, weight in weights.items()}
 
 
-def settle_weights(
-    weights: Mapping[Node, Weight], known: Mapping[Node, ManyOptions], options: Mapping[Value, Options]
-) -> dict[Node, Weight]:
+def settle_weights(weights: Mapping[Node, Weight], nodes: Sequence[Node]) -> dict[Node, Weight]:
     """Once all else has spread: the weights, holding back only the axes that are best left on the tokens."""
     quiet = -1
-    for sig, its_options in {(node.sig, known[node]) for node in known if node.sig.expander.flops}:
+    for sig, its_options in {(node.sig, node.known) for node in nodes if node.sig.expander.flops}:
         quiet &= sig.expander.steady_axes(sig, its_options) | ~_offered(its_options)
     served = Counter[Value]()  # moving one large tensor would spare moving every weight that meets it
     for node, weight in weights.items():
@@ -79,7 +76,7 @@ def settle_weights(
     for node, weight in weights.items():
         values = node.values
         margin = min([values[i].type.size / served[_source(values[i])] for i in weight.large])
-        axes = on_tokens(node.sig, weight, picked(options, values), margin)
+        axes = on_tokens(node.sig, weight, options_of(values), margin)
         settled[node] = weight if weight.axes == axes & quiet else weight._replace(axes=weight.axes & axes & quiet)
     return settled
 

@@ -7,9 +7,7 @@ those that its users want. A user takes it from the cheapest layout made so far,
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -57,15 +55,15 @@ class Problem:
         self._tables = Tables(model)
         self._views = {node.results[0]: node for node in nodes if node.is_view}
         at_stake = self._values_at_stake(nodes)
-        nodes = [node for node in nodes if not at_stake.isdisjoint(node.values)]
-        self._use_counts = Counter(itertools.chain.from_iterable([node.operands for node in nodes]))
-        self._add_nodes(nodes, at_stake)
+        self._add_nodes([node for node in nodes if not at_stake.isdisjoint(node.values)], at_stake)
         for variable, own in self._own.items():
             self.factors.append(((variable,), self._tables.of_node(*own)))
+        self._own.clear()  # what follows reuses the memory of what is done with
         for x, uses in self._uses.items():
             made = self._made[x]
             if made[0] != FIXED or uses[0][0] != FIXED or len(uses) > 1:
                 self._add_moves(x.type, made, uses, ONCE)
+            uses.clear()
         for (x, scope, growing), uses in self._inner_uses.items():
             self._add_moves(x.type, self._made[x], uses, Weight(scope.weight, growing))
 
@@ -166,8 +164,8 @@ class Problem:
 
     def _chained(self, node: Node, candidates: Candidates) -> int:
         """The variable of the node's only user, if that is elementwise: moving after it is never dearer."""
-        user = self._links.get(x := node.results[0]) if len(node.results) == 1 and node.op else None
-        if user is None or user.scope is not node.scope or self._use_counts[x] != user.operands.count(x):
+        user = self._links.pop(x := node.results[0], None) if len(node.results) == 1 and node.op else None
+        if user is None or user.scope is not node.scope or len(x.touching or ()) != 1 + user.operands.count(x):
             return FIXED
         uses: dict[Any, list[End]] = self._uses if node.scope is self.flow.root else self._inner_uses
         key = x if uses is self._uses else (x, node.scope, 1)
